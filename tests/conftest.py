@@ -1,0 +1,61 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+# Triton and Ultralytics read these when they are first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", OMP_NUM_THREADS="1")
+_config = tempfile.TemporaryDirectory(prefix="yolo11-fast-tests-")
+os.environ["YOLO_CONFIG_DIR"] = _config.name
+
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from yolo11_fast.ops import dispatch  # noqa: E402
+from yolo11_fast.verify.interpreter_fixes import fix_interpreter  # noqa: E402
+from yolo11_fast.verify.shapes_dataset import generate_dataset  # noqa: E402
+
+if dispatch.INTERPRETING:
+    fix_interpreter()
+torch.set_num_threads(1)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=10, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (dispatch.INTERPRETING or not torch.cuda.is_available()):
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("interpreter") and not dispatch.INTERPRETING:
+        pytest.skip("needs TRITON_INTERPRET=1")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    """Seeded, with no kernel call counted yet, and with `torch.empty` full of NaN so that unwritten outputs show."""
+    torch.manual_seed(0)
+    dispatch.calls.clear()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = True
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where kernels run: the GPU, or the CPU through the interpreter."""
+    return torch.device("cpu" if dispatch.INTERPRETING else "cuda:0")
+
+
+@pytest.fixture
+def strict():
+    with dispatch.strict():
+        yield
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """The YAML file of a generated data set of 8 training and 4 validation images."""
+    return generate_dataset(tmp_path_factory.mktemp("shapes"), train=8, val=4, size=64)

@@ -1,0 +1,1 @@
+"""Fused Triton kernels that make YOLO11 train faster on NVIDIA GPUs."""

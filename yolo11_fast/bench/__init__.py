@@ -1,0 +1,1 @@
+"""Timing, results, tables and plots."""

@@ -1,0 +1,25 @@
+"""Argument checks that ops share. Each error names the argument, what was expected and what came."""
+
+import torch
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_float(name: str, tensor: torch.Tensor, layout: str | None = None) -> None:
+    """`layout` names the dimensions, as in "batch, channels, height, width"."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name}: expected a floating-point tensor, got {tensor.dtype}")
+    if layout is not None and tensor.ndim != layout.count(",") + 1:
+        raise ValueError(f"{name}: expected shape ({layout}), got {tuple(tensor.shape)}")
+
+
+def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name}: expected shape {tuple(shape)}, got {tuple(tensor.shape)}")
+
+
+def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name}: expected a tensor on {device}, like the other arguments, got one on {tensor.device}")

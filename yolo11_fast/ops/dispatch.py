@@ -1,0 +1,109 @@
+"""The one place that picks kernel or twin. It decides from metadata alone and counts each decision."""
+
+import importlib.util
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON:
+    from yolo11_kernels import launch
+
+INTERPRETING = HAS_TRITON and launch.INTERPRETING
+KERNEL = "kernel"
+
+# Calls so far in this process, by op and then KERNEL or the reason for the twin.
+calls: Counter[tuple[str, str]] = Counter()
+
+
+class KernelUnavailableError(RuntimeError):
+    """Under `strict()`, an op could not run its kernel."""
+
+
+_modes = threading.local()
+_build_failures: dict[torch.device, str | None] = {}
+
+
+def is_on(mode: str) -> bool:
+    return getattr(_modes, mode, False)
+
+
+@contextmanager
+def switched(mode: str, on: bool = True) -> Iterator[None]:
+    """Set a mode for this thread, for the length of a block."""
+    before = is_on(mode)
+    setattr(_modes, mode, on)
+    try:
+        yield
+    finally:
+        setattr(_modes, mode, before)
+
+
+def strict() -> AbstractContextManager[None]:
+    """Every op runs its kernel, however small the input, or raises. So a twin is never compared with itself."""
+    return switched("strict")
+
+
+def twins() -> AbstractContextManager[None]:
+    """Every op runs its twin, and swapped modules keep their fused structure on any device."""
+    return switched("twins")
+
+
+def graphed() -> AbstractContextManager[None]:
+    """What runs here is, or warms up for, a CUDA graph: launches cost no host time, so small inputs fuse too."""
+    return switched("graphed")
+
+
+def launches_are_free() -> bool:
+    """Whether an input too small to pay for a launch from Python should take its kernel all the same."""
+    return INTERPRETING or is_on("graphed") or is_on("strict") or is_on("twins")
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    """Why no kernel can run on `device` right now, or None."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return "the model is being exported or traced"
+    if device.type == "cpu" and (INTERPRETING or is_on("compile_only")):
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return f"the tensors are on {device.type}, and kernels need an NVIDIA GPU"
+    return _build_failure(device)
+
+
+@torch.compiler.assume_constant_result
+def _build_failure(device: torch.device) -> str | None:
+    if device not in _build_failures:
+        failure = None if HAS_TRITON else "Triton is not installed"
+        if HAS_TRITON:
+            try:
+                launch.launch_trial_kernel(device)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # A missing C compiler, header or driver library: each raises its own type.
+                failure = f"Triton cannot build kernels here ({type(error).__name__}: {error})"
+        if failure:
+            warnings.warn(f"yolo11_fast runs at stock speed: {failure}", RuntimeWarning, stacklevel=2)
+        _build_failures[device] = failure
+    return _build_failures[device]
+
+
+def obstacle(tensor: torch.Tensor) -> str | None:
+    """Why no kernel can take `tensor`, or None."""
+    if tensor.dtype == torch.float64:
+        return "kernels do not compute in float64"
+    return device_obstacle(tensor.device)
+
+
+def takes_kernel(op: str, tensor: torch.Tensor, own_obstacle: Callable[[], str | None] | None = None) -> bool:
+    """Decide for one call of `op`. `own_obstacle` is asked last, so it may use Triton and the device's properties."""
+    asked_for_twin = is_on("twins")
+    reason = "the twin was asked for" if asked_for_twin else obstacle(tensor) or (own_obstacle and own_obstacle())
+    if reason and is_on("strict") and not asked_for_twin:
+        raise KernelUnavailableError(f"{op} cannot run its kernel: {reason}")
+    if not torch.compiler.is_compiling():
+        calls[op, reason or KERNEL] += 1
+    return not reason

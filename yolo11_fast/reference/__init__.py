@@ -1,0 +1,1 @@
+"""The plain PyTorch twin of each op, and the reference modules built on them."""

@@ -1,0 +1,1 @@
+"""Proof that the kernels are right, with a GPU and without one."""

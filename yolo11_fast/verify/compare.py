@@ -1,0 +1,33 @@
+"""Is a kernel right on a case?"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.agreement import error_ratio
+from yolo11_fast.verify.case import Case, observe, widened
+
+
+def error_ratios(
+    case: Case, dtype: torch.dtype, device: torch.device | str, fused: Callable[..., Any] | None = None
+) -> dict[str, float]:
+    """For each output, gradient and input: the kernel's error as a share of what the tolerance rule allows."""
+    with dispatch.strict():
+        ours = observe(fused or case.fused, case.inputs(dtype, device))
+    peer = observe(case.twin, case.inputs(dtype, device))
+    exact = peer if case.discrete else observe(case.twin, widened(case.inputs(dtype, device)))
+    if ours.keys() != exact.keys():
+        raise AssertionError(f"{case.id}: the op gave {list(ours)}, and its twin {list(exact)}")
+    return {name: error_ratio(ours[name], peer[name], exact[name]) for name in exact}
+
+
+def check_case(
+    case: Case, dtype: torch.dtype, device: torch.device | str, fused: Callable[..., Any] | None = None
+) -> float:
+    """Return the worst error ratio, or raise AssertionError naming the tensors that are wrong."""
+    ratios = error_ratios(case, dtype, device, fused)
+    if wrong := [f"{name} ({ratio:.3g}× the allowed error)" for name, ratio in ratios.items() if ratio > 1]:
+        raise AssertionError(f"{case.id} in {dtype}: {', '.join(wrong)}")
+    return max(ratios.values())
