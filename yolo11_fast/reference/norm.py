@@ -1,8 +1,9 @@
-"""A BatchNorm layer as an argument of an op."""
+"""A BatchNorm layer as an argument of an op, and what it computes."""
 
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 class BatchNormState(NamedTuple):
@@ -17,6 +18,10 @@ class BatchNormState(NamedTuple):
     momentum: float | None = 0.1  # None keeps a cumulative average.
     eps: float = 1e-5
 
+    @property
+    def uses_batch_statistics(self) -> bool:
+        return self.training or self.running_mean is None
+
     @staticmethod
     def of(layer: nn.BatchNorm2d) -> "BatchNormState":
         frozen = layer.training and not layer.track_running_stats
@@ -26,3 +31,22 @@ class BatchNormState(NamedTuple):
         return BatchNormState(
             layer.weight, layer.bias, mean, variance, count, layer.training, layer.momentum, layer.eps
         )
+
+
+def batch_norm(x: Tensor, norm: BatchNormState) -> Tensor:
+    """What the layer itself would do with `x`, to its running tensors too."""
+    share = norm.momentum
+    if norm.training and norm.batches_tracked is not None:
+        norm.batches_tracked.add_(1)
+        if share is None:
+            share = 1 / float(norm.batches_tracked)
+    return functional.batch_norm(
+        x,
+        norm.running_mean,
+        norm.running_var,
+        norm.weight,
+        norm.bias,
+        norm.uses_batch_statistics,
+        share or 0.0,
+        norm.eps,
+    )
