@@ -19,6 +19,8 @@ def _reject(what: object) -> NoReturn:
 def _describe(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype
+    if isinstance(value, torch.Generator):
+        return value.device
     return value.nbytes() if isinstance(value, torch.UntypedStorage) else value
 
 
