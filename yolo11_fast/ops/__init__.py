@@ -1,1 +1,11 @@
 """The fused ops. Each checks its arguments, then runs its Triton kernel or its PyTorch twin."""
+
+from yolo11_fast.ops.batch_norm_act import batch_norm_act, batch_norm_act_pays, bias_act
+from yolo11_fast.reference.norm import BatchNormState
+
+__all__ = [
+    "BatchNormState",
+    "batch_norm_act",
+    "batch_norm_act_pays",
+    "bias_act",
+]

@@ -1,0 +1,184 @@
+"""BatchNorm or a folded bias, SiLU and a residual add, in one op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.checks import check_device, check_float, check_shape
+from yolo11_fast.ops.compilable import compilable
+from yolo11_fast.ops.norm import check_norm, check_per_channel
+from yolo11_fast.reference import batch_norm_act as reference
+from yolo11_fast.reference.batch_norm_act import Activation
+from yolo11_fast.reference.norm import BatchNormState
+
+if dispatch.HAS_TRITON:
+    from yolo11_kernels import batch_norm_act as kernels
+
+# Modelled: from this size on, stock's 13 memory passes take an H100 as long as our launches take Python.
+PAYING_BYTES = 32 * 2**20
+
+
+def batch_norm_act_pays(x: Tensor) -> bool:
+    """Whether the kernels beat stock on `x`: their launches are free, or `x` is large enough to hide them."""
+    return dispatch.launches_are_free() or x.numel() * x.element_size() >= PAYING_BYTES
+
+
+def batch_norm_act(
+    x: Tensor,
+    norm: BatchNormState,
+    *,
+    activation: Activation = "silu",
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(norm(x)) + residual`, for `x` of shape (batch, channels, height, width).
+
+    With `out`, the result lives in its memory, but is no autograd view of it and has a version counter of its own.
+    So the slices of one buffer can be filled while earlier ones are saved for backward.
+    """
+    _check(x, activation, residual, out)
+    batch, channels, height, width = x.shape
+    check_norm(norm, channels, x.device, batch * height * width)
+    if out is not None and x.numel() and out.data_ptr() == x.data_ptr():
+        raise ValueError("out: expected memory apart from x, which the backward pass reads, got x's own")
+    if not x.numel() or not dispatch.takes_kernel("batch_norm_act", x, lambda: _obstacle(x, residual)):
+        return reference.batch_norm_act(x, norm, activation=activation, residual=residual, out=out)
+    arguments = (
+        x,
+        norm.weight,
+        norm.bias,
+        residual,
+        out,
+        norm.running_mean,
+        norm.running_var,
+        norm.batches_tracked if norm.training else None,
+        norm.uses_batch_statistics,
+        None if norm.momentum is None else float(norm.momentum),
+        float(norm.eps),
+        activation == "silu",
+    )
+    if _needs_gradient(x, norm.weight, norm.bias, residual):
+        return _BatchNormAct.apply(*arguments)
+    return _forward(*arguments)[0]
+
+
+def bias_act(
+    x: Tensor,
+    bias: Tensor | None,
+    *,
+    activation: Activation = "silu",
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(x + bias) + residual`: `batch_norm_act` after `fuse()`. Here `out` may be `x` itself."""
+    _check(x, activation, residual, out)
+    if bias is not None:
+        check_per_channel("bias", bias, x.shape[1], x.device)
+
+    def obstacle() -> str | None:
+        return "the kernel has no backward pass" if _needs_gradient(x, bias, residual) else _obstacle(x, residual)
+
+    if not x.numel() or not dispatch.takes_kernel("bias_act", x, obstacle):
+        return reference.bias_act(x, bias, activation=activation, residual=residual, out=out)
+    return _add_bias(x, bias, residual, out, activation == "silu")
+
+
+def _check(x: Tensor, activation: Activation, residual: Tensor | None, out: Tensor | None) -> None:
+    check_float("x", x, "batch, channels, height, width")
+    if activation not in ("silu", None):
+        raise ValueError(f"activation: expected 'silu' or None, got {activation!r}")
+    for name, tensor in (("residual", residual), ("out", out)):
+        if tensor is not None:
+            check_float(name, tensor)
+            check_shape(name, tensor, x.shape)
+            check_device(name, tensor, x.device)
+    if out is None:
+        return
+    if torch.compiler.is_compiling():
+        raise ValueError("out: expected None under torch.compile, which plans memory itself, got a tensor")
+    if out.dtype != x.dtype:
+        raise TypeError(f"out: expected {x.dtype}, like x, got {out.dtype}")
+    if out.requires_grad:
+        raise ValueError("out: expected a tensor that needs no gradient, got one that does")
+    if 0 in out.stride() and any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError(f"out: expected memory for each element, got an expanded tensor with strides {out.stride()}")
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _obstacle(x: Tensor, residual: Tensor | None) -> str | None:
+    if not batch_norm_act_pays(x):
+        return "the tensor is too small to pay for launches outside a CUDA graph"
+    if residual is not None and residual.dtype != x.dtype:
+        return "the residual's dtype is not that of x"
+    if x.numel() > kernels.MAX_POSITIONS * x.shape[1]:
+        return f"a channel has more than {kernels.MAX_POSITIONS} values"
+    return None
+
+
+def _result_for(x: Tensor, out: Tensor | None) -> Tensor:
+    return torch.empty_like(x) if out is None else out.data
+
+
+def _fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), x.new_empty((kernels.SAVED_ROWS, x.shape[1]), dtype=torch.float32)
+
+
+@compilable("batch_norm_act", fake=_fake_forward, mutates=("running_mean", "running_var", "batches_tracked"))
+def _forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches_tracked: Tensor | None,
+    batch_statistics: bool,
+    momentum: float | None,
+    eps: float,
+    silu: bool,
+) -> tuple[Tensor, Tensor]:
+    result = _result_for(x, out)
+    tensors = x, weight, bias, running_mean, running_var, batches_tracked, residual, result
+    return result, kernels.forward(*tensors, batch_statistics=batch_statistics, momentum=momentum, eps=eps, silu=silu)
+
+
+def _fake_backward(x: Tensor, saved: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.empty_like(x), saved.new_empty(x.shape[1]), saved.new_empty(x.shape[1])
+
+
+@compilable("batch_norm_act_backward", fake=_fake_backward)
+def _backward(
+    x: Tensor, saved: Tensor, gradient: Tensor, batch_statistics: bool, affine_gradients: bool, silu: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    return kernels.backward(x, saved, gradient, batch_statistics, affine_gradients, silu)
+
+
+@compilable("bias_act", fake=lambda x, *_: torch.empty_like(x))
+def _add_bias(x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor | None, silu: bool) -> Tensor:
+    result = _result_for(x, out)
+    kernels.add_bias(x, bias, residual, result, silu=silu)
+    return result
+
+
+class _BatchNormAct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+        result, saved = _forward(x, *arguments)
+        ctx.save_for_backward(x, saved)
+        ctx.batch_statistics, _, _, ctx.silu = arguments[-4:]
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad
+        x, saved = ctx.saved_tensors
+        gradients = *_backward(x, saved, gradient, ctx.batch_statistics, needed[1] or needed[2], ctx.silu), gradient
+        return tuple(gradients[index] if wanted else None for index, wanted in enumerate(needed))
