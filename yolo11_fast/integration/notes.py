@@ -1,14 +1,14 @@
 """What `report` tells: for each part of an object, whether it is accelerated, and if not, why."""
 
 import logging
-from weakref import WeakKeyDictionary
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 logger = logging.getLogger("yolo11_fast")
 
 # Kept beside the objects, because an attribute would be saved with them.
-_notes: WeakKeyDictionary[object, dict[str, str | None]] = WeakKeyDictionary()
+_notes = WeakIdKeyDictionary()
 
 
 def note(owner: object, part: str, reason: str | None, *, loud: bool = False) -> None:

@@ -5,6 +5,7 @@ import copyreg
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from types import MethodType
 from typing import Any, TypeVar
 
 from yolo11_fast.ops import dispatch
@@ -27,6 +28,11 @@ class Swap:
     def __class__(self) -> type:  # Pickle compares this with the class that it is asked to write.
         return self.stock_class
 
+    @__class__.setter
+    def __class__(self, replacement: type) -> None:  # As sharding and quantisation libraries do.
+        swap_out(self)
+        _set_class(self, replacement)
+
     def __getstate__(self) -> dict[str, Any]:
         state: Any = super().__getstate__()
         return {name: value for name, value in (state or {}).items() if not name.startswith(OURS)}
@@ -40,7 +46,8 @@ class Swap:
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        clone = memo[id(self)] = object.__new__(type(self))
+        clone: Any = object.__new__(type(self))
+        memo[id(self)] = clone
         ours = {name: value for name, value in vars(self).items() if name.startswith(OURS) and name != "_fast_local"}
         state = copy.deepcopy(self.__getstate__() | ours, memo)
         getattr(type(self), "__setstate__", lambda clone, state: vars(clone).update(state))(clone, state)
@@ -57,15 +64,26 @@ def stock_class(owner: object) -> type:
     return owner.stock_class if isinstance(owner, Swap) else type(owner)
 
 
+def _change_class(owner: object, new_class: type) -> None:
+    """Own methods that the instance holds bound, as `fuse()` holds `forward_fuse`, follow the class."""
+    bound = {
+        name: value.__name__
+        for name, value in vars(owner).items()
+        if isinstance(value, MethodType) and value == getattr(owner, value.__name__, None) and name != value.__name__
+    }
+    _set_class(owner, new_class)
+    vars(owner).update({name: getattr(owner, method) for name, method in bound.items()})
+
+
 def swap_in(owner: Owner, mixin: type) -> Owner:
     """Put `mixin` in front of `owner`'s class, in place of any earlier one."""
-    _set_class(owner, _swapped_class(mixin, stock_class(owner)))
+    _change_class(owner, _swapped_class(mixin, stock_class(owner)))
     return owner
 
 
 def swap_out(owner: object) -> None:
     if isinstance(owner, Swap):
-        _set_class(owner, owner.stock_class)
+        _change_class(owner, owner.stock_class)
         for name in [name for name in vars(owner) if name.startswith(OURS)]:
             del vars(owner)[name]
 
