@@ -1,0 +1,102 @@
+"""The arguments of a call: which graph they belong to, and the buffers from which that graph reads them."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
+
+from yolo11_fast.graph.pool import device_obstacle
+from yolo11_fast.graph.tensors import PLAIN, copy_all, tensors_in
+from yolo11_fast.ops import dispatch
+
+
+class Call:
+    """`padded` gives a filler for the keywords or dictionary entries whose number of rows varies."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], padded: Mapping[str, float]) -> None:
+        named, self.structure = tree_flatten_with_path((args, kwargs))
+        self.paths = [path for path, _ in named]
+        self.leaves = [leaf for _, leaf in named]
+        self.fillers = {
+            index: padded[name]
+            for index, (path, leaf) in enumerate(named)
+            if (name := getattr(path[-1], "key", "")) in padded and isinstance(leaf, Tensor) and leaf.ndim
+        }
+        tensors = tensors_in(self.leaves)
+        self.device = tensors[0].device if tensors else torch.device("cpu")
+        self.rows = max((len(self.leaves[index]) for index in self.fillers), default=0)
+        # What the memory that the call needs is taken to grow with.
+        self.elements = sum(leaf.numel() for index, leaf in enumerate(self.leaves) if self.is_whole(index))
+
+    def is_whole(self, index: int) -> bool:
+        return isinstance(self.leaves[index], Tensor) and index not in self.fillers
+
+    def obstacle(self) -> str | None:
+        """Why these arguments can feed no graph, or None."""
+        for path, leaf in zip(self.paths, self.leaves, strict=True):
+            if isinstance(leaf, PLAIN):
+                continue
+            if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.layout != torch.strided:
+                return f"argument {keystr(path[1:])} is neither a plain tensor nor a constant"
+            if leaf.device != self.device:
+                return f"the arguments are on both {self.device} and {leaf.device}"
+            if leaf.requires_grad and torch.is_grad_enabled():
+                return f"argument {keystr(path[1:])} needs a gradient"
+        return device_obstacle(self.device)
+
+    def signature(self) -> Hashable:
+        """Equal for calls that launch the same kernels."""
+        described = tuple(
+            (type(leaf), leaf)
+            if not isinstance(leaf, Tensor)
+            else (leaf.dtype, leaf.shape[1:])
+            if index in self.fillers
+            else (leaf.dtype, leaf.shape, leaf.stride())
+            for index, leaf in enumerate(self.leaves)
+        )
+        modes = (
+            autocast_dtype(self.device),
+            torch.is_inference_mode_enabled(),
+            torch.are_deterministic_algorithms_enabled(),
+            *map(dispatch.is_on, ("stock", "twins", "strict")),
+        )
+        return self.device, modes, tuple(self.paths), described
+
+    def run(self, function: Callable[..., Any], leaves: list[Any] | None = None) -> Any:
+        """Call `function` on these arguments, or on `leaves` in their structure, as a graph would hold it."""
+        args, kwargs = tree_unflatten(self.leaves if leaves is None else leaves, self.structure)
+        # A cast from autocast's cache would be missing from the graph, and the cache would keep the graph's memory.
+        dtype = autocast_dtype(self.device)
+        with dispatch.graphed(), torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False):
+            return function(*args, **kwargs)
+
+
+class StaticArguments:
+    """Buffers that hold a copy of `call`'s tensors, with `capacity` rows where it is padded."""
+
+    def __init__(self, call: Call, capacity: int = 0) -> None:
+        self.leaves = list(call.leaves)
+        with torch.inference_mode(False):  # Inference tensors have no version by which to notice a write.
+            for index, leaf in enumerate(call.leaves):
+                if index in call.fillers:
+                    self.leaves[index] = leaf.new_empty((capacity, *leaf.shape[1:]))
+                elif isinstance(leaf, Tensor):
+                    self.leaves[index] = torch.empty_like(leaf)
+        self.load(call)
+
+    def load(self, call: Call) -> None:
+        whole = [index for index in range(len(self.leaves)) if call.is_whole(index)]
+        targets, sources = [self.leaves[index] for index in whole], [call.leaves[index] for index in whole]
+        copy_all(targets, sources)
+        for index, filler in call.fillers.items():
+            buffer, rows = self.leaves[index], call.leaves[index]
+            buffer.fill_(filler)[: len(rows)].copy_(rows)
+
+    def versions(self) -> list[int]:
+        return [tensor._version for tensor in tensors_in(self.leaves)]
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None

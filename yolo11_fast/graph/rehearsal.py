@@ -1,0 +1,121 @@
+"""Runs that come before a capture. They leave no trace, and find what a graph would break on or get wrong."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from yolo11_fast.graph.arguments import StaticArguments
+from yolo11_fast.graph.tensors import PLAIN, copies, copy_all, tensors_in
+from yolo11_fast.graph.watch import ModuleWatch
+
+aten = torch.ops.aten
+TRANSFERS = (aten.to, aten._to_copy, aten.copy_, aten.index_put_)
+READS_A_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class NotCapturableError(RuntimeError):
+    """The message is the reason, as `report` gives it."""
+
+
+@contextmanager
+def leaving_no_trace(statistics: list[Tensor], device: torch.device) -> Iterator[list[Tensor]]:
+    """Put `statistics` and PyTorch's generators back afterwards. Yields the values that they had."""
+    saved = copies(statistics)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield saved
+    finally:
+        # Through `data`, so that the backward pass of an earlier call sees no new version.
+        with torch.inference_mode():
+            copy_all([tensor.data for tensor in statistics], saved)
+
+
+class Screen(TorchDispatchMode):
+    """Refuses what a graph cannot hold, before it is issued: a capture that breaks is costly to recover from."""
+
+    def __init__(self, device: torch.device, *, warming_up: bool) -> None:
+        super().__init__()
+        self._device, self._warming_up = device, warming_up
+        self._seen: set[int] = set()
+        self._constants: set[int] = set()
+        # Memory that is read but was not made here, such as a cached grid. A graph holds only its address.
+        self.borrowed: list[torch.UntypedStorage] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise NotCapturableError(f"it talks to other ranks ({op}), which do not capture at the same step")
+        if self._warming_up:  # First calls may check themselves and fill caches.
+            return op(*args, **(kwargs or {}))
+        if _reads_a_value(op, args):
+            raise NotCapturableError(f"it reads a tensor's value on the host ({op})")
+        if op is aten.lift_fresh.default:
+            if args[0].ndim or args[0].is_cuda:
+                raise NotCapturableError("it builds a tensor from Python values")
+            self._constants.add(args[0].untyped_storage()._cdata)  # As `tensor[:] = 1` makes.
+        self.borrowed += self._unseen(op, (args, kwargs))
+        result = op(*args, **(kwargs or {}))
+        if "attention" in op.__name__:  # PyTorch's keeps its seed on the host, unless it is being captured.
+            self._constants.update(tensor.untyped_storage()._cdata for tensor in tensors_in(tree_leaves(result)))
+        self._unseen(op, result)
+        return result
+
+    def _unseen(self, op: Any, tree: Any) -> list[torch.UntypedStorage]:
+        storages = []
+        for tensor in tensors_in(tree_leaves(tree)):
+            storage = tensor.untyped_storage()
+            is_elsewhere = tensor.device != self._device and tensor.numel()
+            if is_elsewhere and (op.overloadpacket in TRANSFERS or storage._cdata not in self._constants):
+                raise NotCapturableError(f"it uses a tensor on {tensor.device} ({op})")
+            if storage._cdata not in self._seen:
+                self._seen.add(storage._cdata)
+                storages.append(storage)
+        return storages
+
+
+def _reads_a_value(op: Any, args: Any) -> bool:
+    if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return bool(READS_A_VALUE.intersection(op.tags))
+
+
+def rehearse(
+    run: Callable[[], list[Any]], module: nn.Module, arguments: StaticArguments, device: torch.device
+) -> list[torch.UntypedStorage]:
+    """Call `run` to warm up, then once more as it will be captured. It returns the leaves of its result.
+
+    Returns the memory that the graph must keep alive, or raises NotCapturableError.
+    """
+    watch, versions = ModuleWatch(module), arguments.versions()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with leaving_no_trace(watch.statistics(device), device):
+            with Screen(device, warming_up=True):
+                run()
+            warm, warm_random = ModuleWatch(module), _host_random_state()
+            with Screen(device, warming_up=False) as screen:
+                leaves = run()
+        if _host_random_state() != warm_random:
+            raise NotCapturableError("it draws random numbers on the host")
+        if change := warm.change():
+            raise NotCapturableError(f"every call changes {change}")
+        if arguments.versions() != versions:
+            raise NotCapturableError("it writes to its arguments")
+        if odd := [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *PLAIN))]:
+            raise NotCapturableError(f"it returns a {type(odd[0]).__name__}, which is neither tensor nor constant")
+    except BaseException:
+        watch.put_back()
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        raise
+    return screen.borrowed
+
+
+def _host_random_state() -> Any:
+    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]

@@ -1,0 +1,155 @@
+"""When to capture, how many graphs to keep, and when to drop them."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+import torch
+from torch import nn
+
+from yolo11_fast.graph.arguments import Call
+from yolo11_fast.graph.pool import POOLS, CudaPool
+from yolo11_fast.graph.rehearsal import NotCapturableError
+from yolo11_fast.graph.watch import ModuleWatch
+
+Graph = TypeVar("Graph")
+# A capture runs the function about four times, twice under a screen written in Python, and then builds the graph.
+REPLAYS_TO_PAY_OFF = 32
+MOST_PATIENCE = 4096
+# Shapes beside the first, such as an epoch's short last batch, must come this much more often.
+LATER_SHAPES = 3
+MOST_SIGHTINGS = 1024
+# Uncaptured, small layers are not fused, and the allocator's blocks fit less well.
+UNCAPTURED_MEMORY = 1.5
+POOL_SLACK_BYTES = 256 << 20
+WAITING = "the input's shape has not yet repeated enough"
+
+
+class NotNowError(NotCapturableError):
+    """A later attempt may succeed."""
+
+
+class Replayer(ABC, Generic[Graph]):
+    """Holds one graph for each recurring signature, all in one pool.
+
+    `reason` says why the last call ran uncaptured, and is None after a replay. `failed` says that it always will.
+    """
+
+    def __init__(self, module: nn.Module | None, max_graphs: int, patience: int) -> None:
+        if module is not None and not isinstance(module, nn.Module):
+            raise TypeError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
+        for name, value in (("max_graphs", max_graphs), ("patience", patience)):
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name}: expected a positive integer, got {value!r}")
+        self.reason: str | None = "it has not been called yet"
+        self.failed = False
+        self._module = nn.Module() if module is None else module
+        self._max_graphs = max_graphs
+        self._patience = self._least_patience = patience
+        self._waiting_reason = WAITING
+        self._sightings: Counter[Hashable] = Counter()
+        self._graphs: dict[Hashable, Graph] = {}
+        self._pool: CudaPool | None = None
+        self._device: torch.device | None = None
+        self._watch: ModuleWatch | None = None
+        self._module_obstacle: str | None = None
+        self._first_elements = self._first_bytes = 0  # Of the pool's first graph, which is its largest.
+        self._attempts = self._replays = self._misses_in_a_row = 0
+
+    @abstractmethod
+    def _capture(self, call: Call, pool: CudaPool) -> Graph | None:
+        """Leave no trace. Return None to wait for one more call like this one."""
+
+    def release(self) -> None:
+        """Free the graphs and their memory. Shapes that come again are captured again."""
+        if self._attempts:  # Waiting ever longer keeps the time lost to captures logarithmic.
+            paid_off = self._replays >= REPLAYS_TO_PAY_OFF * self._attempts
+            self._patience = self._least_patience if paid_off else min(4 * self._patience, MOST_PATIENCE)
+        self._sightings.clear()
+        self._drop_graphs()
+
+    def make_room(self, elements: int | None = None) -> None:
+        """Release the graphs unless an uncaptured call fits beside them; by default, one like the largest."""
+        if self._pool is not None:
+            share = 1 if elements is None else elements / max(self._first_elements, 1)
+            if self._pool.spare_bytes() < UNCAPTURED_MEMORY * share * self._first_bytes:
+                self.release()
+                self._waiting_reason = "the graphs made way for uncaptured work that needed their memory"
+
+    def _drop_graphs(self) -> None:
+        self._graphs = {}
+        self._pool = self._watch = self._module_obstacle = None
+        self._attempts = self._replays = self._misses_in_a_row = 0
+
+    def _graph_for(self, call: Call) -> Graph | None:
+        """The graph to replay, captured now if it is due, or None to run uncaptured."""
+        if self.failed:
+            return None
+        if self._watch and (change := self._watch.change()):
+            self.release()
+            self._waiting_reason = f"{change} has changed since the capture"
+        if obstacle := call.obstacle() or self._module_obstacle:
+            self.reason = obstacle
+            self.make_room(call.elements)
+            return None
+        signature = call.signature()
+        graph = self._graphs.get(signature) or self._capture_if_due(call, signature)
+        if graph is not None:
+            self.reason, self._waiting_reason = None, WAITING
+            self._replays, self._misses_in_a_row = self._replays + 1, 0
+        return graph
+
+    def _capture_if_due(self, call: Call, signature: Hashable) -> Graph | None:
+        self.make_room(call.elements)
+        if len(self._sightings) >= MOST_SIGHTINGS:
+            self._sightings.clear()
+        self._sightings[signature] += 1
+        self._misses_in_a_row += 1
+        self.reason = self._waiting_reason
+        if self._sightings[signature] <= self._patience * (LATER_SHAPES if self._graphs else 1):
+            return None
+        if self._pool is not None and self._is_full(self._pool):
+            if self._misses_in_a_row < REPLAYS_TO_PAY_OFF * len(self._graphs):
+                self.reason = f"there are already graphs for {len(self._graphs)} other shapes"
+                return None
+            self._drop_graphs()
+        if self._graphs and (call.elements > self._first_elements or call.device != self._device):
+            self._drop_graphs()  # Smaller graphs fit into a larger one's blocks, but not the other way round.
+        if self._watch is None:
+            self._watch = ModuleWatch(self._module)
+            self._module_obstacle = self._watch.obstacle()
+        if self._module_obstacle:
+            self._attempts += 1
+            self.reason = self._module_obstacle
+            return None
+        return self._try_capture(call, signature)
+
+    def _is_full(self, pool: CudaPool) -> bool:
+        return len(self._graphs) >= self._max_graphs or pool.reserved_bytes > 1.5 * self._first_bytes + POOL_SLACK_BYTES
+
+    def _try_capture(self, call: Call, signature: Hashable) -> Graph | None:
+        try:
+            pool = self._pool or POOLS[call.device.type](call.device)
+            graph = self._capture(call, pool)
+        except Exception as error:  # One that has nothing to do with graphs comes again in the uncaptured call.
+            self.failed = not isinstance(error, NotNowError | torch.OutOfMemoryError)
+            self._attempts, self._replays = 1, 0
+            self.release()
+            self.reason = self._waiting_reason = _describe(error)
+            return None
+        if graph is not None:
+            if self._pool is None:
+                self._pool, self._device = pool, call.device
+                self._first_elements, self._first_bytes = call.elements, pool.reserved_bytes
+            self._graphs[signature] = graph
+            self._watch = ModuleWatch(self._module)  # Warm-up may have filled caches.
+            self._attempts += 1
+        return graph
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, NotCapturableError):
+        return str(error)
+    first_line = str(error).partition("\n")[0]
+    return f"capture failed ({type(error).__name__}: {first_line})"
