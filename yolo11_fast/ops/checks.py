@@ -23,3 +23,10 @@ def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name}: expected a tensor on {device}, like the other arguments, got one on {tensor.device}")
+
+
+def check_count(name: str, value: int, least: int = 1) -> None:
+    if not isinstance(value, int):
+        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name}: expected at least {least}, got {value}")

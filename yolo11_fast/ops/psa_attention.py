@@ -1,0 +1,161 @@
+"""The core of an `Attention` block as one op."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.checks import check_count, check_device, check_float, check_shape
+from yolo11_fast.ops.compilable import compilable
+from yolo11_fast.ops.norm import check_norm, check_per_channel
+from yolo11_fast.reference import psa_attention as reference
+from yolo11_fast.reference.layout import empty_image_like
+from yolo11_fast.reference.norm import BatchNormState
+
+if dispatch.HAS_TRITON:
+    from yolo11_kernels import psa_attention as kernels
+    from yolo11_kernels.positions import image_obstacle
+
+    _batch_statistics = compilable(
+        "psa_attention_statistics",
+        mutates=("convolved", "mean", "variance", "running_mean", "running_var", "batches_tracked"),
+    )(kernels.batch_statistics)
+    _attend = compilable("psa_attention", mutates=("output", "convolved", "attended", "log_sums"))(kernels.attend)
+    _backward = compilable(
+        "psa_attention_backward", mutates=("grad_qkv", "grad_stencil", "grad_stencil_bias", "grad_weight", "grad_bias")
+    )(kernels.backward)
+
+
+def psa_attention(
+    qkv: Tensor,
+    stencil: Tensor,
+    *,
+    num_heads: int,
+    key_dim: int,
+    scale: float | None = None,
+    stencil_bias: Tensor | None = None,
+    norm: BatchNormState | None = None,
+) -> Tensor:
+    """`softmax(scale · q kᵀ) v + norm(depthwise3x3(v) + stencil_bias)` over the H·W positions of each image.
+
+    `qkv` is (B, num_heads·(2·key_dim + head_dim), H, W), head by head as [q | k | v]. `stencil` is the depthwise weight,
+    (C, 1, 3, 3) for C = num_heads·head_dim. `scale` defaults to 1/√key_dim. The result is (B, C, H, W), in the dtype
+    and memory format of `qkv`. A `norm` in training has its running tensors moved in place.
+    """
+    _check(qkv, stencil, num_heads, key_dim, scale, stencil_bias, norm)
+    head_dim = stencil.shape[0] // num_heads
+    if not qkv.shape[0] or not dispatch.takes_kernel(
+        "psa_attention", qkv, lambda: kernels.obstacle(qkv, key_dim, head_dim)
+    ):
+        return reference.psa_attention(
+            qkv, stencil, num_heads=num_heads, key_dim=key_dim, scale=scale, stencil_bias=stencil_bias, norm=norm
+        )
+    weight, bias = (None, None) if norm is None else (norm.weight, norm.bias)
+    inputs = (qkv, stencil, stencil_bias, weight, bias)
+    scale = key_dim**-0.5 if scale is None else float(scale)
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
+        return _Attention.apply(*inputs, norm, scale, num_heads, key_dim)
+    return _forward(*inputs, norm, scale, num_heads, key_dim, for_backward=False)[0]
+
+
+def _check(
+    qkv: Tensor,
+    stencil: Tensor,
+    num_heads: int,
+    key_dim: int,
+    scale: float | None,
+    stencil_bias: Tensor | None,
+    norm: BatchNormState | None,
+) -> None:
+    check_float("qkv", qkv, "batch, channels, height, width")
+    check_count("num_heads", num_heads)
+    check_count("key_dim", key_dim)
+    batch, packed_channels, height, width = qkv.shape
+    if not height * width:
+        raise ValueError(f"qkv: expected at least one position, got shape {tuple(qkv.shape)}")
+    if packed_channels % num_heads:
+        raise ValueError(f"qkv: expected channels that divide by num_heads={num_heads}, got {packed_channels}")
+    channels = packed_channels - 2 * key_dim * num_heads
+    if channels <= 0:
+        raise ValueError(f"key_dim: expected less than half a head's {packed_channels // num_heads}, got {key_dim}")
+    if scale is not None and not 0 < scale < math.inf:
+        raise ValueError(f"scale: expected a positive number, got {scale}")
+    check_float("stencil", stencil)
+    check_shape("stencil", stencil, (channels, 1, 3, 3))
+    check_device("stencil", stencil, qkv.device)
+    if stencil_bias is not None:
+        check_per_channel("stencil_bias", stencil_bias, channels, qkv.device)
+    if norm is not None:
+        check_norm(norm, channels, qkv.device, batch * height * width)
+
+
+def _forward(
+    qkv: Tensor,
+    stencil: Tensor,
+    stencil_bias: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    norm: BatchNormState | None,
+    scale: float,
+    heads: int,
+    key_dim: int,
+    for_backward: bool,
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    """The output, and what the backward pass needs beside the inputs."""
+    batch, _, height, width = qkv.shape
+    channels = stencil.shape[0]
+    output = empty_image_like(qkv, channels)
+    mean = variance = convolved = attended = log_sums = None
+    taps: tuple[Tensor | None, Tensor | None] = (stencil, stencil_bias)
+    if for_backward:
+        attended = torch.empty_like(output)
+        log_sums = qkv.new_empty(batch, heads, height * width, dtype=torch.float32)
+    if norm is not None and norm.uses_batch_statistics:
+        convolved = torch.empty_like(output)
+        mean, variance = qkv.new_empty(channels, dtype=torch.float32), qkv.new_empty(channels, dtype=torch.float32)
+        running = (norm.running_mean, norm.running_var, norm.batches_tracked if norm.training else None)
+        momentum = None if norm.momentum is None else float(norm.momentum)
+        _batch_statistics(qkv, stencil, stencil_bias, convolved, mean, variance, *running, momentum, heads, key_dim)
+        taps = (None, None)
+    elif norm is not None:
+        mean, variance = norm.running_mean, norm.running_var
+        convolved = torch.empty_like(output) if for_backward else None
+    eps = 0.0 if norm is None else float(norm.eps)
+    _attend(qkv, *taps, weight, bias, mean, variance, output, convolved, attended, log_sums, scale, eps, heads, key_dim)
+    return output, (mean, variance, convolved, attended, log_sums)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        stencil: Tensor,
+        stencil_bias: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        norm: BatchNormState | None,
+        scale: float,
+        heads: int,
+        key_dim: int,
+    ) -> Tensor:
+        inputs = (qkv, stencil, stencil_bias, weight, bias)
+        output, saved = _forward(*inputs, norm, scale, heads, key_dim, for_backward=True)
+        ctx.save_for_backward(*inputs, *saved)
+        eps, uses_batch_statistics = (0.0, False) if norm is None else (float(norm.eps), norm.uses_batch_statistics)
+        ctx.settings = (scale, eps, heads, key_dim, uses_batch_statistics)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, stencil, stencil_bias, weight, bias, *saved = ctx.saved_tensors
+        if image_obstacle(grad_output):
+            grad_output = grad_output.contiguous()
+        grad_qkv = empty_image_like(qkv, qkv.shape[1])
+        wanted = zip((stencil, stencil_bias, weight, bias), ctx.needs_input_grad[1:5], strict=True)
+        grad_parameters = [torch.empty_like(parameter) if needed else None for parameter, needed in wanted]
+        _backward(grad_output, qkv, stencil, weight, *saved, grad_qkv, *grad_parameters, *ctx.settings)
+        return grad_qkv, *grad_parameters, None, None, None, None

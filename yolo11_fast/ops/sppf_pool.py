@@ -1,0 +1,75 @@
+"""The pools and the concatenation of an `SPPF` block as one op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.checks import check_count, check_float
+from yolo11_fast.ops.compilable import compilable
+from yolo11_fast.reference import sppf_pool as reference
+from yolo11_fast.reference.layout import empty_image_like, memory_format_of
+
+if dispatch.HAS_TRITON:
+    from yolo11_kernels import sppf_pool as kernels
+    from yolo11_kernels.positions import image_obstacle
+
+    _pool = compilable("sppf_pool", mutates=("output", "scratch", "choices"))(kernels.forward)
+    _pool_gradient = compilable("sppf_pool_backward", mutates=("grad_x",))(kernels.backward)
+
+# Below this, stock's four launches end as fast as the host makes them, and that is faster than our one.
+_LEAST_ELEMENTS = 2**19
+
+
+def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
+    """`x` and its `repeats` chained max-pools of stride 1, concatenated: (B, C, H, W) to (B, (repeats + 1)·C, H, W).
+
+    As in PyTorch, a window's gradient goes to its first maximum in reading order, or to its last NaN.
+    """
+    check_float("x", x, "batch, channels, height, width")
+    if 0 in x.shape[1:]:
+        raise ValueError(f"x: expected at least one channel and position, got shape {tuple(x.shape)}")
+    check_count("kernel_size", kernel_size)
+    if kernel_size % 2 == 0:
+        raise ValueError(f"kernel_size: expected an odd number, got {kernel_size}")
+    check_count("repeats", repeats, least=0)
+    if not x.shape[0] or not dispatch.takes_kernel("sppf_pool", x, lambda: _obstacle(x, kernel_size, repeats)):
+        return reference.sppf_pool(x, kernel_size, repeats)
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _Pool.apply(x, kernel_size, repeats)
+    return _forward(x, None, kernel_size, repeats)
+
+
+def _obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
+    if x.numel() < _LEAST_ELEMENTS and not dispatch.launches_are_free():
+        return "the input is too small to pay for a launch"
+    if kernels.leaves_gpu_idle(x) and not (dispatch.INTERPRETING or dispatch.is_on("strict")):
+        return "too few images and channels share the work"
+    return kernels.obstacle(x, kernel_size, repeats)
+
+
+def _forward(x: Tensor, choices: Tensor | None, kernel_size: int, repeats: int) -> Tensor:
+    output = empty_image_like(x, (repeats + 1) * x.shape[1])
+    _pool(x, output, empty_image_like(x, x.shape[1]), choices, kernel_size)
+    return output
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel_size: int, repeats: int) -> Tensor:
+        choices = x.new_empty(2 * repeats * x.numel(), dtype=torch.int8)
+        ctx.save_for_backward(choices)
+        ctx.shape, ctx.memory_format, ctx.kernel_size = x.shape, memory_format_of(x), kernel_size
+        return _forward(x, choices, kernel_size, repeats)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        if image_obstacle(grad_output):
+            grad_output = grad_output.contiguous()
+        grad_x = torch.empty(
+            ctx.shape, dtype=grad_output.dtype, device=grad_output.device, memory_format=ctx.memory_format
+        )
+        _pool_gradient(grad_output, ctx.saved_tensors[0], grad_x, ctx.kernel_size)
+        return grad_x, None, None
