@@ -12,9 +12,13 @@ import triton.language as tl
 def merge_moments(counts: tl.tensor, means: tl.tensor, m2s: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Merge disjoint sets along axis 0 of three fp32 blocks of one shape. An empty set is all zeros."""
     count = tl.sum(counts, 0)
-    mean = tl.sum(counts * means, 0) / tl.maximum(count, 1.0)
-    distances = means - tl.expand_dims(mean, 0)
-    return count, mean, tl.sum(m2s + counts * distances * distances, 0)
+    share = 1 / tl.maximum(count, 1.0)
+    rough_mean = tl.sum(counts * means, 0) * share
+    # Summing large means loses their last bits. Their distances from the rough mean bring those back.
+    distances = means - tl.expand_dims(rough_mean, 0)
+    correction = tl.sum(counts * distances, 0) * share
+    m2 = tl.sum(m2s + counts * distances * distances, 0) - count * correction * correction
+    return count, rough_mean + correction, tl.where(m2 < 0, 0.0, m2)
 
 
 @triton.jit

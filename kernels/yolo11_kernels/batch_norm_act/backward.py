@@ -22,6 +22,7 @@ from yolo11_kernels.batch_norm_act.tiling import (
     own_columns,
     own_tile,
     own_tile_count,
+    sum_slabs,
     tiling_of,
 )
 from yolo11_kernels.launch import on_device_of
@@ -79,8 +80,8 @@ def batch_norm_gradient_sums(
         x_tile = locate(x, strides[0], position, channel, sizes, VECTOR)
         gradient_tile = locate(gradient, strides[1], position, channel, sizes, VECTOR)
         values, slope = _recompute(x_tile, gradient_tile, exists, scale, offset, silu)
-        slopes += tl.sum(slope, 0)
-        products += tl.sum(slope * (values - mean), 0)
+        slopes += sum_slabs(slope, UNROLL)
+        products += sum_slabs(slope * (values - mean), UNROLL)
     sums = tl.sum(slopes, 0), tl.sum(products, 0)
     store_partials(partials, sums, tl.num_programs(1) * folds, channels, tl.program_id(1) * folds + fold, channel)
 

@@ -14,6 +14,7 @@ from yolo11_kernels.batch_norm_act.tiling import (
     own_columns,
     own_tile,
     own_tile_count,
+    sum_slabs,
     tiling_of,
 )
 from yolo11_kernels.launch import on_device_of
@@ -51,20 +52,21 @@ def batch_norm_moments(
     # Each lane sums distances from the first of its own values, so a large mean cancels before anything is squared.
     first, has_first = own_tile(0, fold, sizes, PLANAR, VECTOR, UNROLL, LANES, 1)
     pivots = tl.load(locate(x, x_strides, first, channel, sizes, VECTOR), has_first, other=0.0)
+    tile_pivots = tl.reshape(tl.broadcast_to(pivots[None, :, :], UNROLL, LANES, COLUMNS), UNROLL * LANES, COLUMNS)
     sums = tl.zeros((LANES, COLUMNS), tl.float32)
     squares = tl.zeros((LANES, COLUMNS), tl.float32)
     tiles = own_tile_count(sizes, UNROLL, LANES)
     for step in range(tiles):
         # Backwards: L2 holds the end of x, which was written last, and is left holding what the next pass reads first.
         position, exists = own_tile(tiles - 1 - step, fold, sizes, PLANAR, VECTOR, UNROLL, LANES, UNROLL)
-        values = tl.load(locate(x, x_strides, position, channel, sizes, VECTOR), exists, other=pivots)
-        distances = values.to(tl.float32) - pivots.to(tl.float32)
-        sums += tl.sum(distances, 0)
-        squares += tl.sum(distances * distances, 0)
+        values = tl.load(locate(x, x_strides, position, channel, sizes, VECTOR), exists, other=tile_pivots)
+        distances = values.to(tl.float32) - tile_pivots.to(tl.float32)
+        sums += sum_slabs(distances, UNROLL)
+        squares += sum_slabs(distances * distances, UNROLL)
     _, in_last_tile = own_tile(tiles - 1, fold, sizes, PLANAR, VECTOR, UNROLL, LANES, UNROLL)
-    counts = (tiles - 1) * UNROLL + tl.sum(in_last_tile.to(tl.float32), 0)
+    counts = (tiles - 1) * UNROLL + sum_slabs(in_last_tile.to(tl.float32), UNROLL)
     shifts = sums / tl.maximum(counts, 1.0)
-    moments = merge_moments(counts, tl.sum(pivots.to(tl.float32), 0) + shifts, squares - sums * shifts)
+    moments = merge_moments(counts, pivots.to(tl.float32) + shifts, squares - sums * shifts)
     store_partials(partials, moments, tl.num_programs(1) * folds, channels, tl.program_id(1) * folds + fold, channel)
     count_batch(batches_tracked)
 

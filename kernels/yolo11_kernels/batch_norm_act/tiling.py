@@ -1,7 +1,7 @@
 """How programs share out a tensor, on the host and on the device.
 
-A tile is (UNROLL, LANES, COLUMNS). A thread holds one 16-byte vector of each of the UNROLL slabs, so sums over that
-axis need no shuffles, and its loads are all in flight together.
+A tile is UNROLL slabs of (LANES, COLUMNS), one below the other. A thread holds one 16-byte vector of each slab, so
+its loads are all in flight together, and adding up slabs needs no shuffles.
 
 Channels-last: `folds` neighbouring positions are laid side by side, so that a row of folds · channels columns divides
 into whole blocks. No lane is idle and reads are whole cache lines, for 8 channels or 80, with one compilation.
@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from yolo11_kernels.launch import INTERPRETING, cdiv, gpu_of
+from yolo11_kernels.launch import INTERPRETING, Gpu, cdiv, gpu_of
 
 MAX_POSITIONS = 2**30  # Positions are 32-bit, with room to round up to a tile. Offsets are 64-bit.
 
@@ -47,13 +47,11 @@ class Tiling(NamedTuple):
 def tiling_of(x: torch.Tensor, *others: torch.Tensor, reduces: bool = True) -> Tiling:
     """For tensors of one shape and dtype, walked in x's order. `reduces` may be off where there is no reduction."""
     strides = (x.stride(), *[other.stride() for other in others])
-    return _tiling(x.shape, strides, x.element_size(), gpu_of(x).multiprocessors, reduces)
+    return _tiling(x.shape, strides, x.element_size(), gpu_of(x), reduces)
 
 
 @lru_cache(maxsize=4096)
-def _tiling(
-    shape: torch.Size, strides: tuple[tuple[int, ...], ...], itemsize: int, multiprocessors: int, reduces: bool
-) -> Tiling:
+def _tiling(shape: torch.Size, strides: tuple[tuple[int, ...], ...], itemsize: int, gpu: Gpu, reduces: bool) -> Tiling:
     batch, channels, height, width = shape
     positions = batch * height * width
     planar = strides[0][1] != 1 or channels == 1
@@ -64,7 +62,8 @@ def _tiling(
         # Triton learns from an argument only whether it divides by 16, and a slice's stride may divide by just 8.
         strides = tuple(tuple(2 * stride for stride in own) for own in strides)
     vector = 8 if vectorised else 1
-    unroll = 8 // itemsize if vectorised else 8
+    # Four slabs of 16-bit values spill on sm_120, which also has less bandwidth per SM to cover.
+    unroll = 8 if not vectorised else 4 if itemsize == 2 and gpu.capability < 120 else 2
     slab = 32 * WARPS * (8 if INTERPRETING else vector)
 
     def with_columns(columns: int, merged: int, most_parts: int) -> Tiling:
@@ -74,7 +73,7 @@ def _tiling(
         blocks = folds * channels // columns
         lanes = slab // columns
         tiles = cdiv(positions, unroll * lanes * folds)
-        splits = min(tiles, max(1, PROGRAMS_PER_SM * multiprocessors // blocks))
+        splits = min(tiles, max(1, PROGRAMS_PER_SM * gpu.multiprocessors // blocks))
         reduction_splits = min(splits, most_parts // folds)
         tile = {"PLANAR": planar, "VECTOR": vector, "UNROLL": unroll, "LANES": lanes, "COLUMNS": columns}
         return Tiling(
@@ -89,7 +88,7 @@ def _tiling(
 
     # Narrow blocks give more programs for as many partial results. That suits tensors that sit in L2.
     small = with_columns(1 if planar else 32, MERGED_WHEN_SMALL, MERGED_WHEN_SMALL)
-    busy = min(small.reduction_grid[0] * small.reduction_grid[1], multiprocessors)
+    busy = min(small.reduction_grid[0] * small.reduction_grid[1], gpu.multiprocessors)
     if planar or (reduces and positions * channels <= busy * TILES_WHEN_SMALL * unroll * slab):
         return small
     return with_columns(64, MERGED_WHEN_LARGE, MERGED_WHEN_LARGE * CONDENSED)
@@ -136,7 +135,12 @@ def own_columns(
 @triton.jit
 def across_tile(per_column: tl.tensor) -> tl.tensor:
     """Ready to broadcast over a tile. A lone value becomes a scalar, or its copies would go through shared memory."""
-    return tl.sum(per_column, 0) if per_column.shape[0] == 1 else per_column[None, None, :]
+    return tl.sum(per_column, 0) if per_column.shape[0] == 1 else per_column[None, :]
+
+
+@triton.jit
+def sum_slabs(tile: tl.tensor, UNROLL: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.reshape(tile, (UNROLL, tile.shape[0] // UNROLL, tile.shape[1])), 0)
 
 
 @triton.jit
@@ -159,12 +163,12 @@ def own_tile(
     """The positions in the first SLABS slabs of this program's tile `index`, and which of them exist."""
     positions, _, folds, _, _ = sizes
     first = (index * tl.num_programs(1) + tl.program_id(1)) * (UNROLL * LANES)
-    row = first + tl.arange(0, SLABS)[:, None, None] * LANES + tl.arange(0, LANES)[None, :, None]
+    row = first + tl.arange(0, SLABS * LANES)[:, None]
     if PLANAR:
-        position = row + tl.zeros_like(fold)[None, None, :]
+        position = row + tl.zeros_like(fold)[None, :]
         exists = position // VECTOR < positions // VECTOR
     else:
-        position = row * folds + fold[None, None, :]
+        position = row * folds + fold[None, :]
         exists = position < positions
     return position, exists
 
@@ -175,19 +179,21 @@ def locate(
 ) -> tl.tensor:
     """Pointers to a tile of `tensor`."""
     _, _, _, pixels, width = sizes
-    channel = channel[None, None, :]
+    channel = channel[None, :]
     if len(strides) == 1:
-        tensor += channel
-        offset = position.to(tl.int64) * _stride(strides[0], VECTOR)
+        pointers = tensor + channel + position.to(tl.int64) * _stride(strides[0], VECTOR)
+        if VECTOR == 1:
+            # Keeps a warp's threads along the columns. Loads stay scalar, since no channel is known to be aligned.
+            pointers = tl.max_contiguous(pointers, [1, 2])
     elif len(strides) == 2:
         image = position // VECTOR // (pixels // VECTOR)
-        tensor += channel.to(tl.int64) * _stride(strides[1], VECTOR)
         offset = position + image.to(tl.int64) * (_stride(strides[0], VECTOR) - pixels // VECTOR * VECTOR)
+        pointers = tensor + channel.to(tl.int64) * _stride(strides[1], VECTOR) + offset
     else:
         pixel = position % pixels
-        offset = (position // pixels).to(tl.int64) * strides[0] + channel.to(tl.int64) * strides[1]
-        offset += (pixel // width).to(tl.int64) * strides[2] + (pixel % width).to(tl.int64) * strides[3]
-    return tensor + offset
+        pointers = tensor + (position // pixels).to(tl.int64) * strides[0] + channel.to(tl.int64) * strides[1]
+        pointers += (pixel // width).to(tl.int64) * strides[2] + (pixel % width).to(tl.int64) * strides[3]
+    return pointers
 
 
 @triton.jit
