@@ -1,0 +1,160 @@
+"""What a worker does for a batch: decode the images that the pool lacks, and work out the recipes and labels."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, get_worker_info
+
+from yolo11_fast.integration.loader.draws import Draws, EffectSample
+from yolo11_fast.integration.loader.images import Shapes
+from yolo11_fast.integration.loader.recipes import batch_size_in_pixels, build_recipes
+from yolo11_fast.integration.loader.settings import Settings, UnsupportedError, stages_of
+from yolo11_fast.integration.loader.stock import seeded, stand_in
+
+# Batches that each worker has in hand.
+PREFETCH = 2
+# Triton compiles anew for a pointer that is not aligned to this.
+_ALIGNMENT = 16
+
+
+class Order(NamedTuple):
+    draws: Draws
+    starts: np.ndarray
+    missing: np.ndarray
+
+
+@dataclass
+class Parcel:
+    """Two uploads at most: the new images, and every other array of the batch in one piece."""
+
+    pixels: Tensor | None
+    packed: Any  # Bytes travel through a pipe faster than a tensor of their own; `pin_memory` makes them one.
+    layout: dict[str, tuple[int, int, torch.dtype, tuple[int, ...]]]
+    shape: tuple[int, int, int]
+    finished_positions: list[int]
+    description: dict[str, tuple[Any, ...]]
+
+    def pin_memory(self) -> "Parcel":
+        """The DataLoader calls this in its own thread."""
+        pixels = None if self.pixels is None else self.pixels.pin_memory()
+        return replace(self, pixels=pixels, packed=torch.as_tensor(self.packed).pin_memory())
+
+    def unpack(self, device: torch.device) -> dict[str, Tensor]:
+        packed = torch.as_tensor(self.packed).to(device, non_blocking=True)
+        return {
+            name: packed[start:end].view(dtype).view(shape) for name, (start, end, dtype, shape) in self.layout.items()
+        }
+
+
+def _pack(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, Any]]:
+    layout, end = {}, 0
+    for name, array in arrays.items():
+        start = end + -end % _ALIGNMENT
+        end = start + array.nbytes
+        layout[name] = (start, end, getattr(torch, array.dtype.name), array.shape)
+    packed = np.zeros(end, np.uint8)
+    for array, (start, end, _, _) in zip(arrays.values(), layout.values(), strict=True):
+        packed[start:end] = array.ravel().view(np.uint8)
+    return packed, layout
+
+
+class Packer(Dataset[Parcel | UnsupportedError]):
+    def __init__(self, dataset: Any, settings: Settings, shapes: Shapes) -> None:
+        self.dataset, self.settings, self.shapes = dataset, settings, shapes
+        self._random = np.random.RandomState()
+        self._stock: Any = None
+        # Fresh shared memory costs a page fault every 4 KiB, a third of what decoding does. So buffers are reused,
+        # each only after the parcel in it has been taken.
+        self._buffers = [torch.empty(0, dtype=torch.uint8) for _ in range(PREFETCH + 1)]
+
+    def __getitem__(self, order: Order) -> Parcel | UnsupportedError:
+        try:
+            return self._fill(order)
+        except UnsupportedError as error:
+            return error  # Raised in a worker, it would arrive with a traceback in its message.
+
+    def _fill(self, order: Order) -> Parcel:
+        draws, dataset = order.draws, self.dataset
+        if get_worker_info():
+            dataset.max_buffer_length = 0  # The pool keeps the images, so the worker's copy of the data set need not.
+        size = batch_size_in_pixels(dataset, draws.leads, self.settings)
+        shape = (self.settings.channels, size[1], size[0])
+        arrays = build_recipes(
+            draws,
+            order.starts,
+            settings=self.settings,
+            labels=dataset.labels,
+            extents=self.shapes.resized,
+            size=size,
+            random=self._random,
+        )._asdict()
+        if draws.effect_samples:
+            arrays |= self._with_effects(draws, arrays, shape)
+        return Parcel(
+            self._decode(order.missing) if len(order.missing) else None,
+            *_pack(arrays),
+            shape=shape,
+            finished_positions=[sample.position for sample in draws.effect_samples],
+            description=self._describe(list(draws.leads), shape[1:]),
+        )
+
+    def _describe(self, leads: list[int], shape: tuple[int, int]) -> dict[str, tuple[Any, ...]]:
+        """The entries of stock's batch that are not tensors."""
+        original, resized = (extents[leads, ::-1] for extents in self.shapes)
+        description = {
+            "im_file": tuple(self.dataset.labels[lead]["im_file"] for lead in leads),
+            "ori_shape": tuple(map(tuple, original.tolist())),
+            "resized_shape": (shape,) * len(leads),
+            "ratio_pad": tuple(map(tuple, (resized / original).tolist())),
+        }
+        return description | ({"rect_shape": (np.array(shape),) * len(leads)} if self.dataset.rect else {})
+
+    def _decode(self, indices: np.ndarray) -> Tensor:
+        extents, channels = self.shapes.resized[indices], self.settings.channels
+        pixels = self._next_buffer(int(extents.prod(1).sum()) * channels)
+        remaining = pixels.numpy()
+        for index, (width, height) in zip(indices.tolist(), extents.tolist(), strict=True):
+            image, shape = self.dataset.load_image(index)[0], (height, width, channels)
+            if image.shape != shape or image.dtype != np.uint8:
+                raise UnsupportedError(
+                    f"{self.dataset.im_files[index]} was read as {image.dtype} {image.shape}, "
+                    f"where its scan promised uint8 {shape}"
+                )
+            remaining[: image.size].reshape(shape)[...] = image
+            remaining = remaining[image.size :]
+        return pixels
+
+    def _next_buffer(self, size: int) -> Tensor:
+        buffer = self._buffers.pop(0)
+        if len(buffer) < size:
+            buffer = torch.empty(size + size // 8, dtype=torch.uint8)
+        self._buffers.append(buffer)
+        return buffer[:size]
+
+    def _with_effects(
+        self, draws: Draws, rendered: dict[str, np.ndarray], shape: tuple[int, int, int]
+    ) -> dict[str, np.ndarray]:
+        """The finished images of the samples that drew an effect, and the whole batch's labels."""
+        samples = [self._through_stock(draws.leads[sample.position], sample) for sample in draws.effect_samples]
+        if any(sample["img"].shape != shape or sample["img"].dtype != torch.uint8 for sample in samples):
+            raise UnsupportedError("an Albumentations effect changes the shape or type of the image")
+        labels = {
+            name: np.concatenate([rendered[name], *(sample[name].numpy() for sample in samples)], dtype=np.float32)
+            for name in ("batch_idx", "cls", "bboxes")
+        }
+        by_sample = np.argsort(labels["batch_idx"], kind="stable")
+        finished = np.stack([sample["img"].numpy() for sample in samples])
+        return {name: values[by_sample] for name, values in labels.items()} | {"finished": finished}
+
+    def _through_stock(self, lead: int, sample: EffectSample) -> dict[str, Any]:
+        if self._stock is None:
+            self._stock = stand_in(self.dataset)
+        albumentations = stages_of(self._stock).albumentations
+        albumentations.p, albumentations.transform.chosen, self._stock.buffer = 1.0, sample.effects, sample.window
+        with seeded(sample.seed, sample.seed):
+            finished = self._stock[lead]
+        finished["batch_idx"] += sample.position
+        return finished

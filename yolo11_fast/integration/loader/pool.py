@@ -1,0 +1,119 @@
+"""Decoded images on the device, packed one after another: all of them, or the most recent ones in a ring."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from yolo11_fast.integration.loader.settings import Settings
+
+_NOWHERE = -(2**62)
+
+
+class Placement(NamedTuple):
+    missing: np.ndarray  # The images to decode, and to upload in this order as one piece.
+    offset: int  # Where that piece goes.
+
+
+def ring_bytes(sizes: np.ndarray, settings: Settings, batch: int) -> int:
+    """Room for any one batch, and as a rule for the window besides, so that no partner is decoded twice."""
+    per_layer = batch * (4 if settings.mosaic else 1)
+    largest_batch = np.sort(sizes)[-per_layer * settings.layer_count :].sum()
+    # A batch keeps room for all its images, and as much can go unused where the ring wraps.
+    usual_images = settings.window + batch + 2 * per_layer * (1 + settings.mixup + settings.cutmix)
+    return int(min(max(largest_batch, usual_images * sizes.mean()), sizes.sum()))
+
+
+def spare_bytes(device: torch.device, share: float, step_growth: float) -> float:
+    """A share of the free memory, but no more than leaves free `step_growth` times what is now in use."""
+    if device.type != "cuda":
+        return share * psutil.virtual_memory().available
+    free, total = torch.cuda.mem_get_info(device)
+    in_use = torch.cuda.memory_reserved(device)
+    free = min(free, int(total * torch.cuda.get_per_process_memory_fraction(device)) - in_use)
+    return min(share * free, free - step_growth * in_use)
+
+
+class Pool:
+    """Batches are placed well ahead of their turn, then uploaded and rendered in the same order.
+
+    Positions count bytes from the first upload and never wrap, so an image is intact as long as nothing was placed a
+    whole ring after it.
+    """
+
+    def __init__(self, sizes: np.ndarray, capacity: int, device: torch.device) -> None:
+        self.sizes, self.total = sizes, int(sizes.sum())
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._pixels = self._allocate(capacity, device)
+        self._positions, self._head = np.full(len(sizes), _NOWHERE), 0
+        self._awaited: deque[Placement] = deque()
+        self._uploading = False
+
+    @property
+    def capacity(self) -> int:
+        return self._pixels.numel()
+
+    @property
+    def is_whole(self) -> bool:
+        return self.capacity >= self.total
+
+    def would_wrap(self, needed: np.ndarray) -> bool:
+        return not self.is_whole and self._head % self.capacity + self.sizes[needed].sum() >= self.capacity
+
+    def place(self, needed: np.ndarray) -> Placement:
+        """Make room for those of the distinct images `needed` that will not be here at their batch's turn."""
+        if self.would_wrap(needed):
+            self._head += -self._head % self.capacity
+        oldest_intact = 0 if self.is_whole else self._head + self.sizes[needed].sum() - self.capacity
+        missing = needed[self._positions[needed] < oldest_intact]
+        placement = Placement(missing, self._head % self.capacity)
+        if len(missing):
+            ends = self._head + np.cumsum(self.sizes[missing])
+            self._positions[missing], self._head = ends - self.sizes[missing], int(ends[-1])
+            self._awaited.append(placement)
+        return placement
+
+    def starts(self, images: np.ndarray) -> np.ndarray:
+        return self._positions[images] % self.capacity
+
+    def upload(self, pixels: Tensor) -> None:
+        """Fill the oldest placement. This follows the renders queued so far, and overlaps whatever is queued next."""
+        offset = self._awaited.popleft().offset
+        target = self._pixels[offset : offset + len(pixels)]
+        if self._stream is None:
+            target.copy_(pixels)
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(target.device))
+        with torch.cuda.stream(self._stream):
+            target.copy_(pixels, non_blocking=True)
+        self._uploading = True
+
+    def pixels(self) -> Tensor:
+        """For work on the current stream, which first waits for the uploads."""
+        if self._stream is not None and self._uploading:
+            torch.cuda.current_stream(self._pixels.device).wait_stream(self._stream)
+            self._uploading = False
+        return self._pixels
+
+    def forget_awaited(self) -> None:
+        """Their batches were given up."""
+        while self._awaited:
+            missing, offset = self._awaited.pop()
+            self._positions[missing] = _NOWHERE
+            if self._head <= self.capacity:  # The whole set has no room for gaps.
+                self._head = offset
+
+    def grow_to_whole(self) -> None:
+        """Only before the ring first wraps."""
+        whole = self._allocate(self.total, self._pixels.device)
+        whole[: self._head] = self.pixels()[: self._head]
+        self._pixels = whole
+
+    def _allocate(self, capacity: int, device: torch.device) -> Tensor:
+        pixels = torch.empty(capacity, dtype=torch.uint8, device=device)
+        if self._stream is not None:
+            pixels.record_stream(self._stream)
+        return pixels

@@ -1,0 +1,117 @@
+"""Shows that a data set's transforms do what the recipes do, by running both on made-up images from the same seeds.
+
+Types alone would miss a fork that edits a transform in place, and a change upstream.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolo11_fast.integration.loader.draws import Drawer, Window
+from yolo11_fast.integration.loader.recipes import batch_size_in_pixels, build_recipes
+from yolo11_fast.integration.loader.settings import UnsupportedError, has_polygons, read_settings, stages_of
+from yolo11_fast.integration.loader.stock import next_draws, seeded, stand_in
+from yolo11_fast.reference.render_batch import render_batch
+
+BATCH_KEYS = {"img", "batch_idx", "cls", "bboxes", "im_file", "ori_shape", "resized_shape", "ratio_pad"}
+# OpenCV's builds round a warp and HSV each in their own way, and a hue that tips moves a pixel by several levels.
+CLOSE_LEVELS, MOST_FAR_SHARE = 2, 0.05
+CLOSE_PIXELS = 0.05
+# Width, height and number of labels. Few labels leave cutmix room; many try the thresholds of the filter.
+_SCENES = ((1, 0.75, 1), (0.6, 1, 0), (1, 1, 2), (1, 0.5, 40), (0.8, 1, 1))
+
+
+def probe(dataset: Any, device: torch.device) -> None:
+    """Raise UnsupportedError unless the recipes give what `dataset` gives."""
+    with seeded(0, 0):
+        untouched = next_draws()
+    with seeded(0, 0):
+        dataset.load_image(0)
+        if next_draws() != untouched:
+            raise UnsupportedError("the data set reads its images at random, so they cannot be kept")
+    try:
+        clone = _with_made_up_images(dataset)
+        stages = stages_of(clone)
+        uncertain = [stage for stage in stages if 0 < getattr(stage, "p", 0) < 1]
+        for seed, chance in enumerate((1.0, 0.5, 0.0)):
+            for stage in uncertain:
+                stage.p = chance
+            if difference := _difference(clone, [0, 3, 2], seed, device):
+                raise UnsupportedError(f"the data set or a transform was edited: on a probe, its {difference} differ")
+    except (UnsupportedError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Edited code can fail on made-up images in any way.
+        raise UnsupportedError(f"the transforms could not be probed ({type(error).__name__}: {error})") from error
+
+
+def _difference(dataset: Any, leads: Sequence[int], seed: int, device: torch.device) -> str | None:
+    ours, stock, drew_alike = both_batches(dataset, leads, seed, device)
+    if not drew_alike:
+        return "random draws"
+    if stock.keys() - {"rect_shape"} != BATCH_KEYS:
+        return "batch's keys"
+    if not all(torch.equal(ours[name], stock[name]) for name in ("batch_idx", "cls")):
+        return "labels"
+    if not torch.allclose(ours["bboxes"], stock["bboxes"], rtol=0, atol=CLOSE_PIXELS / max(ours["img"].shape)):
+        return "boxes"
+    if ours["img"].shape != stock["img"].shape or ours["img"].dtype != stock["img"].dtype:
+        return "images' shape or type"
+    is_far = (ours["img"].short() - stock["img"].short()).abs() > CLOSE_LEVELS
+    return "pixels" if is_far.float().mean((1, 2, 3)).max() > MOST_FAR_SHARE else None
+
+
+def both_batches(
+    dataset: Any, leads: Sequence[int], seed: int, device: torch.device
+) -> tuple[dict[str, Tensor], Mapping[str, Any], bool]:
+    """Our batch and stock's from one seed, and whether they drew equally often. `dataset` is a `stand_in`."""
+    settings, everything = read_settings(dataset), range(len(dataset))
+    images = [dataset.load_image(index)[0] for index in everything]
+    dataset.buffer = list(everything)
+    # Without effects to draw, every sample is rendered.
+    drawer = Drawer(replace(settings, effects=()), len(dataset), Window(len(dataset), everything), seed)
+    draws, random = drawer.draw(leads), np.random.RandomState()
+    size = batch_size_in_pixels(dataset, leads, settings)
+    recipes = build_recipes(
+        draws,
+        np.cumsum([0] + [image.size for image in images])[draws.images],
+        settings=settings,
+        labels=dataset.labels,
+        extents=np.array([image.shape[1::-1] for image in images]),
+        size=size,
+        random=random,
+    )
+    ours = {name: torch.from_numpy(array) for name, array in recipes._asdict().items()}
+    pool = torch.from_numpy(np.concatenate([image.ravel() for image in images]))
+    arguments = [tensor.to(device) for tensor in (pool, ours["tiles"], ours["layers"], ours["finishes"])]
+    ours["img"] = render_batch(*arguments, (settings.channels, size[1], size[0]), torch.uint8).cpu()
+    with seeded(seed, draws.seed):
+        stock = dataset.collate_fn([dataset[lead] for lead in leads])
+        return ours, stock, next_draws() == (drawer.stream.random(), random.random_sample())
+
+
+def _with_made_up_images(dataset: Any) -> Any:
+    clone, random = stand_in(dataset), np.random.default_rng(0)
+    polygons, images = has_polygons(dataset), []
+    clone.labels = []
+    for width_share, height_share, count in _SCENES:
+        width, height = round(width_share * dataset.imgsz), round(height_share * dataset.imgsz)
+        coarse = random.integers(0, 256, (dataset.channels, height // 8 + 1, width // 8 + 1), dtype=np.uint8)
+        images.append(np.stack([cv2.resize(plane, (width, height)) for plane in coarse], axis=-1))
+        reaches = np.exp(random.uniform(np.log(0.7 / dataset.imgsz if count > 2 else 0.1), np.log(0.3), (count, 1, 2)))
+        outlines = random.uniform(reaches, 1 - reaches) + reaches * random.uniform(-1, 1, (count, 5, 2))
+        low, high = outlines.min(1), outlines.max(1)
+        made_up = {
+            "cls": np.arange(count, dtype=np.float32)[:, None],
+            "bboxes": np.concatenate(((low + high) / 2, high - low), axis=1, dtype=np.float32),
+            "segments": list(outlines.astype(np.float32)) if polygons else [],
+        }
+        clone.labels.append(dataset.labels[0] | made_up)
+    clone.load_image = lambda index: (images[index].copy(), images[index].shape[:2], images[index].shape[:2])
+    if dataset.rect:
+        clone.batch = np.zeros(len(images), int)
+    return clone
