@@ -50,7 +50,7 @@ def test_follows_weights_under_autocast_and_changes_to_the_module(place):
     for change in (lambda: None, lambda: module[0].weight.data.neg_(), lambda: setattr(module[1], "negative_slope", 2)):
         change()
         with torch.autocast(place.type, torch.bfloat16):
-            torch.testing.assert_close(repeat(function, values, times=4), module(values))
+            torch.testing.assert_close(repeat(function, values, times=6), module(values))
         assert function.reason is None
 
 
@@ -90,6 +90,19 @@ def test_what_a_graph_would_get_wrong_runs_uncaptured(place, body, reason):
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert reason in function.reason
     assert function.failed
+
+
+def test_a_module_that_counts_its_calls_runs_uncaptured_and_sees_no_extra_call(place):
+    module = nn.Module()
+    module.calls = 0
+
+    def count(values):
+        module.calls += 1
+        return values * module.calls
+
+    function = ReplayedFunction(count, module=module)
+    assert [function(torch.ones(1, device=place)).item() for _ in range(4)] == [1, 2, 3, 4]
+    assert "every call changes" in function.reason
 
 
 def test_arguments_that_no_graph_can_take(counts):

@@ -1,5 +1,6 @@
 """CUDA graphs with their bookkeeping: what cannot be captured runs uncaptured, and `reason` says why."""
 
 from yolo11_fast.graph.function import ReplayedFunction
+from yolo11_fast.graph.step import CapturedStep
 
-__all__ = ["ReplayedFunction"]
+__all__ = ["CapturedStep", "ReplayedFunction"]

@@ -55,7 +55,7 @@ class Replayer(ABC, Generic[Graph]):
         self._watch: ModuleWatch | None = None
         self._module_obstacle: str | None = None
         self._first_elements = self._first_bytes = 0  # Of the pool's first graph, which is its largest.
-        self._attempts = self._replays = self._misses_in_a_row = 0
+        self._replays = self._misses_in_a_row = 0
 
     @abstractmethod
     def _capture(self, call: Call, pool: CudaPool) -> Graph | None:
@@ -63,8 +63,8 @@ class Replayer(ABC, Generic[Graph]):
 
     def release(self) -> None:
         """Free the graphs and their memory. Shapes that come again are captured again."""
-        if self._attempts:  # Waiting ever longer keeps the time lost to captures logarithmic.
-            paid_off = self._replays >= REPLAYS_TO_PAY_OFF * self._attempts
+        if self._watch:  # Waiting ever longer keeps the time lost to captures logarithmic.
+            paid_off = self._replays >= REPLAYS_TO_PAY_OFF * max(len(self._graphs), 1)
             self._patience = self._least_patience if paid_off else min(4 * self._patience, MOST_PATIENCE)
         self._sightings.clear()
         self._drop_graphs()
@@ -80,7 +80,7 @@ class Replayer(ABC, Generic[Graph]):
     def _drop_graphs(self) -> None:
         self._graphs = {}
         self._pool = self._watch = self._module_obstacle = None
-        self._attempts = self._replays = self._misses_in_a_row = 0
+        self._replays = self._misses_in_a_row = 0
 
     def _graph_for(self, call: Call) -> Graph | None:
         """The graph to replay, captured now if it is due, or None to run uncaptured."""
@@ -88,7 +88,7 @@ class Replayer(ABC, Generic[Graph]):
             return None
         if self._watch and (change := self._watch.change()):
             self.release()
-            self._waiting_reason = f"{change} has changed since the capture"
+            self._waiting_reason = f"{change} has changed"
         if obstacle := call.obstacle() or self._module_obstacle:
             self.reason = obstacle
             self.make_room(call.elements)
@@ -120,7 +120,6 @@ class Replayer(ABC, Generic[Graph]):
             self._watch = ModuleWatch(self._module)
             self._module_obstacle = self._watch.obstacle()
         if self._module_obstacle:
-            self._attempts += 1
             self.reason = self._module_obstacle
             return None
         return self._try_capture(call, signature)
@@ -134,7 +133,7 @@ class Replayer(ABC, Generic[Graph]):
             graph = self._capture(call, pool)
         except Exception as error:  # One that has nothing to do with graphs comes again in the uncaptured call.
             self.failed = not isinstance(error, NotNowError | torch.OutOfMemoryError)
-            self._attempts, self._replays = 1, 0
+            self._replays = 0
             self.release()
             self.reason = self._waiting_reason = _describe(error)
             return None
@@ -144,7 +143,6 @@ class Replayer(ABC, Generic[Graph]):
                 self._first_elements, self._first_bytes = call.elements, pool.reserved_bytes
             self._graphs[signature] = graph
             self._watch = ModuleWatch(self._module)  # Warm-up may have filled caches.
-            self._attempts += 1
         return graph
 
 

@@ -44,6 +44,11 @@ class ModuleWatch:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]  # So that no address is used again.
         self._trainable = list(map(_requires_grad, self._tensors))
+        self._classes = list({module.__class__ for module in self._modules.values()})
+        self._code = self._current_code()
+
+    def _current_code(self) -> list[Any]:
+        return [*map(type, self._modules.values()), *(kind.forward for kind in self._classes)]
 
     def _add(self, name: str, container: Any) -> None:
         self._snapshots.append((name.lstrip("."), container, container.copy()))
@@ -60,7 +65,7 @@ class ModuleWatch:
             return "the memory of a parameter or buffer"
         if list(map(_requires_grad, self._tensors)) != self._trainable:
             return "the set of frozen parameters"
-        return None
+        return None if self._current_code() == self._code else "a module's class"
 
     def put_back(self) -> None:
         """Return every attribute to the snapshot."""
@@ -70,11 +75,8 @@ class ModuleWatch:
 
     def statistics(self, device: torch.device) -> list[Tensor]:
         """The tensors that a forward pass may update in place."""
-        return [
-            tensor
-            for tensor in self._tensors
-            if tensor.device == device and not (isinstance(tensor, nn.Parameter) or tensor.requires_grad)
-        ]
+        writable = [tensor for tensor in self._tensors if tensor.device == device and 0 not in tensor.stride()]
+        return [tensor for tensor in writable if not (isinstance(tensor, nn.Parameter) or tensor.requires_grad)]
 
     def obstacle(self) -> str | None:
         """What a graph of these modules would skip, or None."""

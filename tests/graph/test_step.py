@@ -1,0 +1,341 @@
+"""`CapturedStep` beside the same function uncaptured, step by step."""
+
+import copy
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from tests.graph.stand_in import RecordedPool
+from yolo11_fast.graph import CapturedStep
+from yolo11_fast.graph.step import LEAST_CAPACITY
+
+
+class Network(nn.Module):
+    def __init__(self, extra=None):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.LeakyReLU(0.1))
+        self.extra = extra or nn.Identity()
+        self.head, self.unused = nn.Conv2d(4, 2, 1), nn.Linear(1, 1)
+
+    def forward(self, images, labels):
+        logits = self.head(self.extra(self.stem(images))).float()
+        loss = torch.stack((logits.square().mean(), (logits.mean() - labels).square().mul(labels >= 0).sum()))
+        return loss, {"first": loss.detach()[0]}
+
+
+class Pair:
+    """One network behind a captured step, and its copy without."""
+
+    def __init__(self, place, extra=None, autocast=None):
+        self.place, self.autocast, self.steps = place, autocast, 0
+        self.ours = Network(extra).to(place, memory_format=torch.channels_last)
+        self.plain = copy.deepcopy(self.ours)
+        self.step = CapturedStep(self.ours, self.ours, padded={"labels": -1})
+
+    def both(self, change):
+        return [change(network) for network in (self.ours, self.plain)]
+
+    def batch(self, size=8, labels=None):
+        rows = self.steps % 5 if labels is None else labels
+        return {"images": torch.randn(2, 3, size, size).to(self.place), "labels": torch.rand(rows).to(self.place)}
+
+    def train(self, steps, **shape):
+        """Accumulates over two steps. Returns which were replayed."""
+        replayed = []
+        for _ in range(steps):
+            self.steps += 1
+            batch, seen = self.batch(**shape), []
+            for function, network in ((self.step, self.ours), (self.plain, self.plain)):
+                torch.manual_seed(self.steps)
+                random.seed(self.steps)
+                with torch.autocast(self.place.type, self.autocast, bool(self.autocast)):
+                    loss, items = function(**batch)
+                (loss @ torch.tensor([self.steps, 0.1], device=self.place)).backward()
+                gradients = {
+                    name: value.grad.clone() for name, value in network.named_parameters() if value.grad is not None
+                }
+                if self.steps % 2 == 0:
+                    torch.optim.SGD(network.parameters(), lr=0.01).step()
+                    network.zero_grad()
+                seen.append(
+                    (loss, items, gradients, network.state_dict(), torch.rand(1, device=self.place), random.random())
+                )
+            slack = 2e-2 if self.autocast else 1e-4
+            torch.testing.assert_close(*seen, rtol=slack, atol=slack / 10)
+            replayed.append(self.step.reason is None)
+        return replayed
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_follows_the_uncaptured_run_and_leaves_no_trace(place, autocast):
+    pair = Pair(place, nn.Dropout(0.3), autocast)
+    assert pair.train(8) == [False] * 2 + [True] * 6
+    assert pair.ours.stem[1].num_batches_tracked == 8
+
+
+def test_weights_are_cast_together(counts):
+    pair = Pair(torch.device("cpu"), autocast=torch.bfloat16)
+    pair.train(3)
+    commands = [command for graph in pair.step._pool.graphs for command, *_ in graph.commands]
+    assert commands.count(torch.ops.aten._foreach_copy_.default) == 3  # Weights; their gradients; BatchNorm's.
+    assert commands.count(torch.ops.aten._to_copy.default) == 3  # The images; the logits, both ways.
+
+
+def test_results_and_gradients_outlive_the_next_replay(place):
+    pair = Pair(place)
+    pair.train(4)
+    loss, items = pair.step(**pair.batch())
+    loss.sum().backward()
+    kept = (loss.detach(), items, pair.ours.head.weight.grad)
+    expected = copy.deepcopy(kept)
+    pair.ours.zero_grad()
+    pair.step(**pair.batch())[0].sum().backward()
+    torch.testing.assert_close(kept, expected, rtol=0, atol=0)
+
+
+def test_label_capacity_grows_and_old_rows_are_cleared(place):
+    pair = Pair(place)
+    assert pair.train(3, labels=LEAST_CAPACITY)[-1]
+    assert pair.train(1, labels=0) == [True]
+    assert pair.train(3, labels=LEAST_CAPACITY + 1) == [False, True, True]
+    assert pair.train(1, labels=2 * LEAST_CAPACITY) == [True]
+
+
+def test_an_odd_shape_runs_uncaptured_and_recurring_ones_share_a_pool(place):
+    pair = Pair(place)
+    pair.train(3)
+    assert pair.train(1, size=6) + pair.train(1) == [False, True]
+    pair.train(4, size=6)
+    assert [pair.train(1, size=size) for size in (8, 6, 6, 8)] == [[True]] * 4
+
+
+CHANGES = {
+    "frozen": lambda network: network.stem.requires_grad_(False),
+    "evaluating": lambda network: network.stem[1].eval(),
+    "option": lambda network: setattr(network.stem[1], "momentum", 0.5),
+    "parameter": lambda network: setattr(network.head, "bias", nn.Parameter(network.head.bias.detach() + 1)),
+    "memory": lambda network: setattr(network.head.weight, "data", network.head.weight.data * 2),
+    "buffer": lambda network: setattr(network.stem[1], "running_var", network.stem[1].running_var * 2),
+    "child": lambda network: setattr(network, "extra", nn.Tanh()),
+    "class": lambda network: setattr(network.extra, "__class__", nn.Sigmoid),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_captures_again_after_a_change(place, change):
+    pair = Pair(place)
+    pair.train(4)
+    pair.both(change)
+    assert pair.train(1) == [False]
+    assert "has changed" in pair.step.reason
+    assert pair.train(6)[-1]
+
+
+def test_loading_weights_and_setting_equal_values_keep_the_graph(place):
+    pair = Pair(place)
+    pair.train(4)
+    state = Network().state_dict()
+    pair.both(lambda network: network.load_state_dict(state))
+    pair.both(lambda network: setattr(network.eval().train().stem[1], "momentum", float("0.1")))
+    assert pair.train(2) == [True, True]
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward", "global", "wrapper"])
+def test_module_hooks_are_never_skipped(place, kind):
+    pair, calls = Pair(place), []
+    pair.train(4)
+    head = pair.ours.head
+    if kind == "wrapper":
+        head.forward = lambda x: calls.append(head) or nn.Conv2d.forward(head, x)
+    else:
+        register = getattr(head, f"register_{kind}_hook", nn.modules.module.register_module_forward_hook)
+        handle = register(lambda module, *_: calls.append(module))
+    try:
+        assert not any(pair.train(7))
+    finally:
+        delattr(head, "forward") if kind == "wrapper" else handle.remove()
+    assert calls.count(head) == 7
+    assert "hook" in pair.step.reason or "wrapped" in pair.step.reason
+    assert pair.train(20)[-1]
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_parameter_hooks_fire_once_a_step_under_the_graph(place, register):
+    pair, calls = Pair(place), []
+    getattr(pair.ours.head.weight, register)(lambda _: calls.append(None))
+    assert pair.train(6)[-1]
+    assert len(calls) == 6
+
+
+def test_autograd_grad_returns_gradients_and_stores_none(place):
+    pair = Pair(place)
+    pair.train(4)
+    batch = pair.batch()
+    ours = torch.autograd.grad(pair.step(**batch)[0].sum(), pair.ours.head.weight)
+    torch.testing.assert_close(ours, torch.autograd.grad(pair.plain(**batch)[0].sum(), pair.plain.head.weight))
+    assert pair.step.reason is None
+    assert all(parameter.grad is None for parameter in pair.ours.parameters())
+
+
+def test_two_forward_passes_before_one_backward(place):
+    pair = Pair(place)
+    for _ in range(4):
+        first, second = pair.batch(), pair.batch()
+        for function, network in ((pair.step, pair.ours), (pair.plain, pair.plain)):
+            (function(**first)[0].sum() + 2 * function(**second)[0].sum() + network.head.weight.sum()).backward()
+        torch.testing.assert_close(*pair.both(lambda network: network.head.weight.grad))
+    assert "has not run yet" in pair.step.reason
+    pair.step(**first), pair.plain(**first)  # A result that is dropped holds nothing up.
+    assert pair.train(1) == [True]
+
+
+def test_a_second_backward_pass_raises(place):
+    pair = Pair(place)
+    pair.train(4)
+    loss = pair.step(**pair.batch())[0].sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="one backward pass"):
+        loss.backward()
+
+
+def test_parameters_behind_an_unused_output_get_no_gradient(place):
+    heads = nn.ModuleList(nn.Linear(2, 2) for _ in range(2)).to(place)
+    step = CapturedStep(lambda values: [head(values) for head in heads], heads)
+    for used in (0, 1, 0, 1):
+        heads.zero_grad()
+        step(torch.ones(3, 2, device=place))[used].sum().backward()
+        assert (heads[used].bias.grad.tolist(), heads[1 - used].bias.grad) == ([3, 3], None)
+    assert step.reason is None
+
+
+class Custom(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.calls, self.seen = body, 0, []
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def count_calls(module, x):
+    module.calls += 1
+    return x / module.calls
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (count_calls, "'extra' has changed"),
+        (lambda module, x: module.seen.append(None) or x / len(module.seen), "'extra.seen' has changed"),
+        (lambda module, x: x * (random.random() < 0.5), "random numbers on the host"),
+        (lambda module, x: x if x.mean() > 0 else -x, "reads a tensor's value"),
+        (lambda module, x: x * torch.tensor([2.0], device=x.device), "from Python values"),
+    ],
+)
+def test_modules_with_host_side_behaviour_run_uncaptured(place, body, reason):
+    pair = Pair(place, Custom(body))
+    assert not any(pair.train(10))
+    assert reason in pair.step.reason
+
+
+def test_a_parameter_held_outside_the_module_still_trains(place):
+    layer, gain = nn.Linear(2, 1).to(place), torch.ones(1, device=place, requires_grad=True)
+    step = CapturedStep(lambda values: (layer(values) + gain).sum(), layer)
+    for _ in range(4):
+        step(torch.ones(1, 2, device=place)).backward()
+    assert gain.grad.item() == 4
+    assert "does not take from the module" in step.reason
+
+
+def test_a_loss_that_counts_padding_is_caught(place):
+    pair = Pair(place)
+    pair.step = CapturedStep(pair.ours, pair.ours, padded={"labels": 3})
+    assert not any(pair.train(5))
+    assert "disagreed with the uncaptured step in its outputs" in pair.step.reason
+
+
+@pytest.mark.parametrize(
+    ("skipped", "part"), [("copy_", "outputs"), ("add_", "statistics"), ("_foreach_copy_", "gradients")]
+)
+def test_a_faulty_graph_is_caught_before_it_trains(counts, monkeypatch, skipped, part):
+    capture = RecordedPool.capture
+
+    def capture_with_a_fault(pool, function):
+        result = capture(pool, function)
+        graph = pool.graphs[-1]
+        if skipped == "copy_":  # It holds on to the batch that it was captured on.
+            monkeypatch.setattr("yolo11_fast.graph.arguments.StaticArguments.load", lambda *_: None)
+        graph.commands = [command for command in graph.commands if not command[0].__name__.startswith(skipped)]
+        return result
+
+    monkeypatch.setattr(RecordedPool, "capture", capture_with_a_fault)
+    pair = Pair(torch.device("cpu"))
+    assert not any(pair.train(5))
+    assert pair.step.failed
+    assert pair.step.reason.endswith(part)
+
+
+@pytest.mark.parametrize("failing", [0, 1], ids=["forward", "backward"])
+@pytest.mark.parametrize("error", [RuntimeError("stream capture invalidated"), torch.OutOfMemoryError("out of memory")])
+def test_a_failed_capture_ends_in_correct_uncaptured_steps(counts, monkeypatch, failing, error):
+    capture = RecordedPool.capture
+
+    def capture_and_fail(pool, function):
+        result = capture(pool, function)
+        if counts["captures"] == failing + 1:
+            raise error
+        return result
+
+    monkeypatch.setattr(RecordedPool, "capture", capture_and_fail)
+    pair = Pair(torch.device("cpu"))
+    assert not any(pair.train(5))
+    assert str(error) in pair.step.reason
+    assert pair.train(5)[-1] == isinstance(error, torch.OutOfMemoryError)
+
+
+def test_a_batch_that_is_not_finite_puts_the_check_off(place):
+    pair = Pair(place)
+    pair.train(2)
+    batch = pair.batch()
+    pair.both(lambda network: setattr(network, "kept", copy.deepcopy(network.state_dict())))
+    pair.step.release()
+    for _ in range(3):
+        pair.step(**batch | {"images": batch["images"] * torch.nan})
+    assert "not finite" in pair.step.reason
+    pair.ours.load_state_dict(pair.ours.kept)
+    assert pair.train(7)[-1]
+
+
+def test_no_graph_where_the_optimizer_would_not_fit(counts, monkeypatch):
+    monkeypatch.setattr(RecordedPool, "spare", 100)
+    pair = Pair(torch.device("cpu"))
+    assert not any(pair.train(4))
+    assert "too little memory" in pair.step.reason
+
+
+def test_release_frees_the_graphs_at_once_though_a_loss_is_kept(place):
+    pair = Pair(place)
+    pair.train(3)
+    loss = pair.step(**pair.batch())[0].sum()
+    loss.backward()
+    graph = weakref.ref(*pair.step._graphs.values())
+    gc.disable()
+    try:
+        pair.step.release()
+        assert graph() is None
+    finally:
+        gc.enable()
+
+
+def test_without_gradients_it_only_calls(place):
+    pair = Pair(place)
+    pair.train(4)
+    batch = pair.batch()
+    with torch.no_grad():
+        torch.testing.assert_close(pair.step(**batch), pair.plain(**batch))
+    assert pair.step.reason == "gradients are off"
+    assert pair.train(1) == [True]
