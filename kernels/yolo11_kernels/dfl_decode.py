@@ -1,0 +1,148 @@
+"""Head logits to boxes and scores, in one launch each way over all levels.
+
+    distance[side] = Σ bin · softmax(box_logits[side])[bin]
+    box = (cell centre ∓ distance) · stride,    score = sigmoid(class_logit)
+
+box_logits: (B, 4·reg_max, H, W) for each level; class_logits: (B, nc, H, W); decoded: (B, 4 + nc, A) in fp32.
+A program owns 64 cells of one level of one image. For each anchor, the forward reads 4·reg_max + nc logits and writes
+4 + nc floats. The backward reads both of those and writes the logits' gradients; it saves nothing of its own.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from yolo11_kernels.launch import on_device_of
+from yolo11_kernels.levels import (
+    Levels,
+    Maps,
+    anchor_count,
+    corners_of,
+    decode_distances,
+    decode_side,
+    describe_levels,
+    describe_maps,
+    distance_gradient,
+    load_channels,
+    locate_tile,
+    shapes_of,
+    store_channels,
+    tiling,
+)
+
+
+@triton.jit
+def _decode_forward(
+    levels: Levels,
+    box_logits: Maps,
+    class_logits: Maps,
+    decoded: tl.tensor,
+    FORMAT: tl.constexpr,
+    REG_MAX: tl.constexpr,
+    BINS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    CLASS_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    place = locate_tile(levels, TILE)
+    anchors = anchor_count(levels).to(tl.int64)
+    target = decoded + place.image * (4 + CLASSES) * anchors + place.anchor
+    box = decode_distances(box_logits, place, REG_MAX, BINS)
+    if FORMAT != "ltrb":
+        box = corners_of(place, box)
+    if FORMAT == "xywh":
+        box = (box[0] + box[2]) * 0.5, (box[1] + box[3]) * 0.5, box[2] - box[0], box[3] - box[1]
+    for coordinate in tl.static_range(4):
+        tl.store(target + coordinate * anchors, box[coordinate] * place.stride, place.mask)
+    if CLASSES:
+        for first in range(0, CLASSES, CLASS_BLOCK):
+            classes = first + tl.arange(0, CLASS_BLOCK)
+            scores = tl.sigmoid(load_channels(class_logits, place, classes, classes < CLASSES))
+            mask = place.mask[:, None] & (classes < CLASSES)[None, :]
+            tl.store(target[:, None] + (4 + classes)[None, :] * anchors, scores, mask)
+
+
+@triton.jit(do_not_specialize=["batch_stride", "channel_stride", "anchor_stride"])
+def _decode_backward(
+    levels: Levels,
+    box_logits: Maps,
+    class_logits: Maps,
+    box_gradients: Maps,
+    class_gradients: Maps,
+    gradient: tl.tensor,
+    batch_stride: tl.int64,
+    channel_stride: tl.int64,
+    anchor_stride: tl.int64,
+    FORMAT: tl.constexpr,
+    REG_MAX: tl.constexpr,
+    BINS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    CLASS_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    place = locate_tile(levels, TILE)
+    source = gradient + place.image * batch_stride + place.anchor.to(tl.int64) * anchor_stride
+    bins = tl.arange(0, BINS)
+    for side in tl.static_range(4):
+        sign = -1.0 if side < 2 and FORMAT != "ltrb" else 1.0
+        if FORMAT == "xywh":
+            by_centre = tl.load(source + side % 2 * channel_stride, place.mask, other=0)
+            by_distance = sign * 0.5 * by_centre + tl.load(
+                source + (2 + side % 2) * channel_stride, place.mask, other=0
+            )
+        else:
+            by_distance = sign * tl.load(source + side * channel_stride, place.mask, other=0)
+        distance, shares, _ = decode_side(box_logits, place, side, REG_MAX, BINS)
+        by_logits = (by_distance * place.stride)[:, None] * distance_gradient(distance, shares, REG_MAX, BINS)
+        store_channels(box_gradients, place, side * REG_MAX + bins, bins < REG_MAX, by_logits)
+    if CLASSES:
+        for first in range(0, CLASSES, CLASS_BLOCK):
+            classes = first + tl.arange(0, CLASS_BLOCK)
+            scores = tl.sigmoid(load_channels(class_logits, place, classes, classes < CLASSES))
+            mask = place.mask[:, None] & (classes < CLASSES)[None, :]
+            by_scores = tl.load(source[:, None] + (4 + classes).to(tl.int64)[None, :] * channel_stride, mask, other=0)
+            store_channels(class_gradients, place, classes, classes < CLASSES, by_scores * scores * (1 - scores))
+
+
+def _launch(
+    kernel: triton.JITFunction,
+    lists: Sequence[Sequence[torch.Tensor]],
+    rest: Sequence[object],
+    strides: Sequence[float],
+    box_format: str,
+) -> None:
+    """`lists` starts with the box logits and the class logits, of which there may be none."""
+    boxes, classes = lists[:2]
+    shapes, (batch, channels) = shapes_of(boxes), boxes[0].shape[:2]
+    tiles, constants = tiling(shapes, channels // 4, classes[0].shape[1] if classes else 0)
+    levels = describe_levels(shapes, tuple(strides), channels // 4, along_cells=True)
+    maps = [describe_maps(tensors) if tensors else None for tensors in lists]
+    with on_device_of(boxes[0]):
+        kernel[(batch * tiles,)](levels, *maps, *rest, FORMAT=box_format, **constants)
+
+
+def forward(
+    box_logits: Sequence[torch.Tensor],
+    class_logits: Sequence[torch.Tensor],
+    decoded: torch.Tensor,
+    strides: Sequence[float],
+    box_format: str,
+) -> None:
+    """Fill the contiguous `decoded`."""
+    _launch(_decode_forward, (box_logits, class_logits), (decoded,), strides, box_format)
+
+
+def backward(
+    box_logits: Sequence[torch.Tensor],
+    class_logits: Sequence[torch.Tensor],
+    box_gradients: Sequence[torch.Tensor],
+    class_gradients: Sequence[torch.Tensor],
+    gradient: torch.Tensor,
+    strides: Sequence[float],
+    box_format: str,
+) -> None:
+    """Fill `box_gradients` and `class_gradients` from `gradient`, which is that of the decoded tensor."""
+    lists = (box_logits, class_logits, box_gradients, class_gradients)
+    _launch(_decode_backward, lists, (gradient, *gradient.stride()), strides, box_format)

@@ -1,0 +1,50 @@
+"""Random logits of a detection head, in each memory layout that users bring."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Head:
+    """`joined` levels are views of one (batch, channels, anchors) tensor; `cropped` ones, of larger maps."""
+
+    batch: int
+    size: tuple[int, int]
+    classes: int = 80
+    reg_max: int = 16
+    strides: tuple[int, ...] = (8, 16, 32)
+    layout: Literal["channels_last", "nchw", "joined", "cropped"] = "channels_last"
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(-(-self.size[0] // stride), -(-self.size[1] // stride)) for stride in self.strides]
+
+    @property
+    def anchors(self) -> int:
+        """In the whole batch."""
+        return self.batch * sum(height * width for height, width in self.shapes)
+
+    def logits(self, dtype: torch.dtype, device: torch.device | str) -> tuple[list[Tensor], list[Tensor]]:
+        """Box and class levels, which need gradients. Boxes are a few cells wide, and most scores are low."""
+        slope = 0.4 * torch.arange(self.reg_max, device=device).repeat(4)[:, None, None]
+        boxes = [1.5 * noise + 2 - slope for noise in self._noise(4 * self.reg_max, device)]
+        classes = [2 * noise - 3 for noise in self._noise(self.classes, device)]
+        return self._laid_out(boxes, dtype), self._laid_out(classes, dtype)
+
+    def _noise(self, channels: int, device: torch.device | str) -> list[Tensor]:
+        return [torch.randn(self.batch, channels, *shape, device=device) for shape in self.shapes]
+
+    def _laid_out(self, levels: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        levels = [level.to(dtype) for level in levels]
+        if self.layout == "channels_last":
+            levels = [level.contiguous(memory_format=torch.channels_last) for level in levels]
+        elif self.layout == "joined":
+            parts = torch.cat([level.flatten(2) for level in levels], 2).split([h * w for h, w in self.shapes], 2)
+            levels = [part.unflatten(2, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        elif self.layout == "cropped":
+            levels = [torch.nn.functional.pad(level, (1, 2, 1, 0, 3, 0))[:, 3:, 1:, 1:-2] for level in levels]
+        return [level.detach().requires_grad_() for level in levels]
