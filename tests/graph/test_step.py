@@ -299,15 +299,12 @@ def test_a_failed_capture_ends_in_correct_uncaptured_steps(counts, monkeypatch, 
 
 def test_a_batch_that_is_not_finite_puts_the_check_off(place):
     pair = Pair(place)
-    pair.train(2)
     batch = pair.batch()
-    pair.both(lambda network: setattr(network, "kept", copy.deepcopy(network.state_dict())))
-    pair.step.release()
     for _ in range(3):
         pair.step(**batch | {"images": batch["images"] * torch.nan})
     assert "not finite" in pair.step.reason
-    pair.ours.load_state_dict(pair.ours.kept)
-    assert pair.train(7)[-1]
+    pair.ours.load_state_dict(pair.plain.state_dict())
+    assert pair.train(6)[-1]
 
 
 def test_no_graph_where_the_optimizer_would_not_fit(counts, monkeypatch):

@@ -1,0 +1,136 @@
+"""The captured step that stands in for an accelerated model's `loss`."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from yolo11_fast.graph import CapturedStep
+from yolo11_fast.graph.arguments import Call
+from yolo11_fast.graph.pool import CudaPool, device_obstacle
+from yolo11_fast.graph.rehearsal import NotCapturableError
+from yolo11_fast.graph.step_graph import StepGraph
+from yolo11_fast.graph.trial import Trial
+from yolo11_fast.integration import criterion as criteria
+from yolo11_fast.integration.model import ModelSwap
+from yolo11_fast.integration.notes import note
+from yolo11_fast.integration.swap import as_stock
+
+Model = TypeVar("Model", bound=nn.Module)
+Batch = dict[str, Any]
+PART, LOSS_PART = "step graph", "loss inside the step graph"
+PADDING = {"batch_idx": -1, "cls": 0, "bboxes": 0}
+# Entries for plots and metrics. They differ in every batch, so no graph could hold them.
+DESCRIPTIONS = ("im_file", "ori_shape", "resized_shape", "ratio_pad")
+# Stock needs more memory than the fused step, so it runs on a part of the batch.
+CHECKED_IMAGES = 4
+
+
+def capture_step(model: Model) -> Model:
+    """Make `model(batch)` replay its forward pass, loss and backward pass from CUDA graphs, and return `model`.
+
+    `model` is an accelerated Ultralytics network, such as `accelerate(YOLO(...)).model`. `restore` undoes this too.
+    """
+    if not isinstance(model, ModelSwap):
+        raise TypeError(f"model: expected an accelerated Ultralytics network, got {type(model).__name__}")
+    ModelStep(model, owner=model)
+    return model
+
+
+class ModelStep(CapturedStep):
+    """Attaches itself to `model`, and tells `report` about itself through `owner`.
+
+    Where the criterion cannot be captured, as for masks, keypoints or an edited loss, the network alone is.
+    """
+
+    def __init__(self, model: Any, owner: object) -> None:
+        super().__init__(self._run, model, padded=PADDING)
+        self.model, self._owner = model, owner
+        self._settings: Hashable = None
+        self._agrees_with_stock: bool | None = None
+        vars(model)["_fast_local"] = self
+        note(owner, PART, "no training step has run")
+
+    def detach(self) -> None:
+        self.release()
+        if vars(self.model).get("_fast_local") is self:
+            del vars(self.model)["_fast_local"]
+
+    def __call__(self, batch: Batch) -> Any:
+        if not (torch.is_grad_enabled() and self.model.training):
+            return self.model.uncaptured_loss(batch)
+        loss_obstacle, obstacle = self._obstacles(batch)
+        inputs = {"img": batch.get("img")} if loss_obstacle else self._with_labels(batch)
+        call = Call((inputs,), {}, PADDING)
+        graph = None if obstacle else self._step_graph_for(call)
+        # An odd batch between replays is not worth a line in the report.
+        note(self._owner, PART, obstacle or (None if self._graphs else self.reason), loud=self.failed)
+        if graph is None:
+            return self._stock_loss(batch) if self._agrees_with_stock is False else self.model.uncaptured_loss(batch)
+        note(self._owner, LOSS_PART, loss_obstacle)
+        result = graph(call, self._turns)
+        if loss_obstacle:
+            return self.model.uncaptured_loss(batch, result)
+        criteria.poll_label_errors(self.model.criterion)
+        return result
+
+    def _obstacles(self, batch: Batch) -> tuple[str | None, str | None]:
+        """Why the loss cannot be captured, and why nothing can."""
+        model = self.model
+        if not isinstance(batch.get("img"), Tensor):
+            return "the batch has no images", "the batch has no images"
+        if obstacle := device_obstacle(batch["img"].device):
+            return obstacle, obstacle
+        if getattr(model, "criterion", None) is None:
+            model.prepare_criterion()
+        loss_obstacle = criteria.capture_obstacle(model.criterion)
+        settings = model._fast_plan.failure, loss_obstacle or criteria.capture_key(model.criterion)
+        if settings != self._settings:
+            self._settings = settings
+            self.release()
+        return loss_obstacle, None if _loss_only_joins_network_and_criterion(model) else loss_obstacle
+
+    @staticmethod
+    def _with_labels(batch: Batch) -> Batch:
+        inputs = {name: value for name, value in batch.items() if name not in DESCRIPTIONS}
+        labels = {name: inputs[name].to(batch["img"].device, non_blocking=True) for name in PADDING if name in inputs}
+        return inputs | labels
+
+    def _run(self, inputs: Batch) -> Any:
+        return self.model.forward(inputs["img"]) if len(inputs) == 1 else self.model.uncaptured_loss(inputs)
+
+    def _stock_loss(self, batch: Batch) -> Any:
+        with as_stock():
+            return self.model.uncaptured_loss(batch)
+
+    def _capture(self, call: Call, pool: CudaPool) -> StepGraph | None:
+        graph = super()._capture(call, pool)
+        if graph is not None and self._agrees_with_stock is None:
+            wrong = None
+            with suppress(torch.OutOfMemoryError):  # Stock may not fit at all. Each block has had a check of its own.
+                wrong = self._disagreement_with_stock(call.run(_first_images))
+            self._agrees_with_stock = wrong is None
+            if wrong:
+                raise NotCapturableError(f"the fused step disagreed with stock in its {wrong}, so all of it runs stock")
+        return graph
+
+    def _disagreement_with_stock(self, inputs: Batch) -> str | None:
+        """The graph has matched the uncaptured step, so this check of the one holds for the other."""
+        trial, stock = Trial(self.model, Call((inputs,), {}, {})), as_stock()(self._run)  # type: ignore[operator]
+        expected = trial.observe_finite(trial.uncaptured(stock))
+        jittered = trial.observe(trial.uncaptured(stock, jittered=True))
+        return trial.disagreement(trial.observe(trial.uncaptured(self._run)), expected, jittered)
+
+
+def _first_images(inputs: Batch) -> Batch:
+    if inputs.keys() - {"img", *PADDING}:  # There is no telling how other entries divide.
+        return inputs
+    labels = {name: inputs[name][inputs["batch_idx"].flatten() < CHECKED_IMAGES] for name in inputs if name != "img"}
+    return labels | {"img": inputs["img"][:CHECKED_IMAGES]}
+
+
+def _loss_only_joins_network_and_criterion(model: Any) -> bool:
+    """Models that take text or prompts override `loss` to pass them to the network."""
+    return model._fast_hands_logits_on and model.stock_class.loss.__qualname__ == "BaseModel.loss"
