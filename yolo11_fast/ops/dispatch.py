@@ -63,9 +63,14 @@ def launches_are_free() -> bool:
     return INTERPRETING or is_on("graphed") or is_on("strict") or is_on("twins")
 
 
+@torch.compiler.assume_constant_result  # Traced by torch 2.11, `is_exporting` is true under any `torch.compile`.
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def device_obstacle(device: torch.device) -> str | None:
     """Why no kernel can run on `device` right now, or None."""
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if torch.jit.is_tracing() or _is_exporting():
         return "the model is being exported or traced"
     if device.type == "cpu" and (INTERPRETING or is_on("compile_only")):
         return None
@@ -101,7 +106,9 @@ def obstacle(tensor: torch.Tensor) -> str | None:
 def takes_kernel(op: str, tensor: torch.Tensor, own_obstacle: Callable[[], str | None] | None = None) -> bool:
     """Decide for one call of `op`. `own_obstacle` is asked last, so it may use Triton and the device's properties."""
     asked_for_twin = is_on("twins")
-    reason = "the twin was asked for" if asked_for_twin else obstacle(tensor) or (own_obstacle and own_obstacle())
+    reason = "the twin was asked for" if asked_for_twin else obstacle(tensor)
+    if reason is None and own_obstacle is not None:
+        reason = own_obstacle()
     if reason and is_on("strict") and not asked_for_twin:
         raise KernelUnavailableError(f"{op} cannot run its kernel: {reason}")
     if not torch.compiler.is_compiling():
