@@ -2,17 +2,25 @@
 
 from yolo11_fast.ops.batch_norm_act import batch_norm_act, batch_norm_act_pays, bias_act
 from yolo11_fast.ops.dfl_decode import dfl_decode
+from yolo11_fast.ops.match_detections import match_detections
+from yolo11_fast.ops.non_max_suppression import detect_from_logits, non_max_suppression, padded_non_max_suppression
 from yolo11_fast.ops.psa_attention import psa_attention
 from yolo11_fast.ops.render_batch import render_batch
 from yolo11_fast.ops.sppf_pool import sppf_pool
+from yolo11_fast.reference.non_max_suppression import Detections
 from yolo11_fast.reference.norm import BatchNormState
 
 __all__ = [
     "BatchNormState",
+    "Detections",
     "batch_norm_act",
     "batch_norm_act_pays",
     "bias_act",
+    "detect_from_logits",
     "dfl_decode",
+    "match_detections",
+    "non_max_suppression",
+    "padded_non_max_suppression",
     "psa_attention",
     "render_batch",
     "sppf_pool",

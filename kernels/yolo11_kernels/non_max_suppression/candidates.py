@@ -1,0 +1,112 @@
+"""From scores to a list of keys for each image, in no order. Every score is read once."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from yolo11_kernels.levels import Levels, Maps, Place, anchor_count, load_channels, locate_anchors, locate_tile
+from yolo11_kernels.non_max_suppression.keys import ABOVE_ALL, append, collect, find_floor, key_of, pair_of
+
+REFILL_ANCHORS = tl.constexpr(256)
+
+
+class Scores(NamedTuple):
+    maps: Maps
+    wanted: torch.Tensor | None  # A flag for each class.
+    threshold: float
+    are_logits: tl.constexpr  # Otherwise they are probabilities, and follow four channels of boxes.
+    classes: tl.constexpr
+    class_block: tl.constexpr
+
+
+@triton.jit
+def _keys(scores: Scores, place: Place, first_class: tl.tensor) -> tl.tensor:
+    """(anchors, class block), with 0 for scores that are NaN or not above the threshold."""
+    classes = first_class + tl.arange(0, scores.class_block)
+    is_class = classes < scores.classes
+    if scores.are_logits:
+        values = tl.sigmoid(load_channels(scores.maps, place, classes, is_class))
+    else:
+        values = load_channels(scores.maps, place, 4 + classes, is_class)
+    passes = place.mask[:, None] & is_class[None, :] & (values > scores.threshold)
+    return tl.where(passes, key_of(values, place.anchor[:, None] * scores.classes + classes[None, :]), 0)
+
+
+@triton.jit
+def _keys_of_wanted_classes(scores: Scores, place: Place, first_class: tl.tensor) -> tl.tensor:
+    keys = _keys(scores, place, first_class)
+    if scores.wanted is not None:
+        classes = first_class + tl.arange(0, scores.class_block)
+        keys = tl.where(tl.load(scores.wanted + classes, mask=classes < scores.classes, other=0)[None, :], keys, 0)
+    return tl.reshape(keys, [keys.numel], can_reorder=True)
+
+
+@triton.jit
+def _enlist(listed: tl.tensor, count: tl.tensor, capacity: tl.tensor, keys: tl.tensor) -> None:
+    """`count` runs on past `capacity`, which is how an overflow shows."""
+    found = tl.sum((keys > 0).to(tl.int32))
+    if found > 0:
+        append(listed, tl.atomic_add(count, found, sem="relaxed"), capacity, keys, keys > 0)
+
+
+@triton.jit(do_not_specialize=["capacity", "list_stride"])
+def list_candidates(
+    levels: Levels,
+    scores: Scores,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    capacity: tl.tensor,
+    list_stride: tl.tensor,
+    MULTI_LABEL: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A program owns a tile of anchors of one image."""
+    place = locate_tile(levels, TILE)
+    listed, count = lists + place.image * list_stride, counts + place.image
+    if MULTI_LABEL:
+        for first_class in range(0, scores.classes, scores.class_block):
+            _enlist(listed, count, capacity, _keys_of_wanted_classes(scores, place, first_class))
+    else:
+        leaders = tl.zeros([TILE, scores.class_block], tl.int64)
+        for first_class in range(0, scores.classes, scores.class_block):
+            leaders = tl.maximum(leaders, _keys(scores, place, first_class))
+        best = tl.max(leaders, 1)
+        if scores.wanted is not None:
+            best = tl.where(tl.load(scores.wanted + pair_of(best) % scores.classes, mask=best > 0, other=0), best, 0)
+        _enlist(listed, count, capacity, best)
+
+
+@triton.jit
+def _class_blocks(scores: Scores) -> tl.tensor:
+    return tl.cdiv(tl.full([], scores.classes, tl.int32), scores.class_block)
+
+
+@triton.jit
+def _keys_at_step(source: tl.tuple, step: tl.tensor) -> tl.tensor:
+    levels, scores, image = source
+    class_blocks = _class_blocks(scores)
+    anchor = step // class_blocks * REFILL_ANCHORS + tl.arange(0, REFILL_ANCHORS)
+    place = locate_anchors(levels, image, anchor, anchor < anchor_count(levels))
+    return _keys_of_wanted_classes(scores, place, step % class_blocks * scores.class_block)
+
+
+@triton.jit(do_not_specialize=["capacity", "list_stride", "max_nms"])
+def refill_overflowed(
+    levels: Levels,
+    scores: Scores,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    capacity: tl.tensor,
+    list_stride: tl.tensor,
+    max_nms: tl.tensor,
+) -> None:
+    """A program owns an image. If its list overflowed, it writes one that holds at least the `max_nms` best keys."""
+    image = tl.program_id(0).to(tl.int64)
+    if tl.load(counts + image) > capacity:
+        source, ceiling = (levels, scores, image), tl.full([], ABOVE_ALL, tl.int64)
+        steps = tl.cdiv(anchor_count(levels), REFILL_ANCHORS) * _class_blocks(scores)
+        floor = find_floor(_keys_at_step, source, steps, ceiling, max_nms, capacity)
+        count = collect(_keys_at_step, source, steps, floor, ceiling, lists + image * list_stride, capacity)
+        tl.store(counts + image, count)

@@ -1,0 +1,182 @@
+"""From an image's list of keys to its detections.
+
+One program owns an image. It takes the next chunk of best keys, ranks them, and suppresses a tile at a time, against
+the boxes kept so far and then within the tile. It stops when the output is full, so most keys are never sorted, and
+most boxes never read or decoded. Threads pass keys and kept boxes through global memory, with a barrier between.
+"""
+
+import triton
+import triton.language as tl
+
+from yolo11_kernels.levels import (
+    Levels,
+    Maps,
+    Place,
+    corners_of,
+    decode_distances,
+    load_channels,
+    load_one_channel,
+    locate_anchors,
+    scaled,
+)
+from yolo11_kernels.non_max_suppression.keys import ABOVE_ALL, collect, find_floor, pair_of, score_of
+from yolo11_kernels.overlap import along, iou_where, load_box
+
+CHUNK = tl.constexpr(1024)
+TILE = tl.constexpr(64)
+LIST_BLOCK = tl.constexpr(2048)
+RIVALS = tl.constexpr(16)
+FINISH_ROWS, FINISH_COLUMNS = tl.constexpr(512), tl.constexpr(8)
+SCORE, CLASS, EXTRAS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6)  # Columns of a row.
+
+
+@triton.jit
+def _listed_keys(source: tl.tuple, step: tl.tensor) -> tl.tensor:
+    listed, length = source
+    position = step * LIST_BLOCK + tl.arange(0, LIST_BLOCK)
+    return tl.load(listed + position, mask=position < length, other=0)
+
+
+@triton.jit
+def _rank(unordered: tl.tensor, count: tl.tensor, ranked: tl.tensor) -> None:
+    """A key's place is the number of larger keys. Unlike a sorting network, this costs little when there are few."""
+    position = tl.arange(0, CHUNK)
+    keys = tl.load(unordered + position, mask=position < count, other=0)
+    places = tl.zeros([CHUNK], tl.int32)
+    for start in range(0, count, RIVALS):
+        rival = start + tl.arange(0, RIVALS)
+        rivals = tl.load(unordered + rival, mask=rival < count, other=0)
+        places += tl.sum((rivals[:, None] > keys[None, :]).to(tl.int32), 0)
+    tl.store(ranked + places, keys, mask=position < count)
+
+
+@triton.jit
+def _corners(boxes: Maps, place: Place, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
+    """From logits, or with REG_MAX 0 from centres and sizes."""
+    if REG_MAX:
+        box = scaled(corners_of(place, decode_distances(boxes, place, REG_MAX, BINS)), place.stride)
+    else:
+        x, y = load_one_channel(boxes, place, 0), load_one_channel(boxes, place, 1)
+        half_width, half_height = load_one_channel(boxes, place, 2) * 0.5, load_one_channel(boxes, place, 3) * 0.5
+        box = x - half_width, y - half_height, x + half_width, y + half_height
+    return box
+
+
+@triton.jit
+def _survivors(
+    alive: tl.tensor,
+    box: tl.tuple,
+    label: tl.tensor,
+    rows: tl.tensor,
+    kept: tl.tensor,
+    iou_threshold: tl.tensor,
+    agnostic: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Which of a ranked tile greedy NMS keeps, after the `kept` rows. In each matrix, rows suppress columns."""
+    lane = tl.arange(0, TILE)
+    worst = tl.zeros([TILE, TILE], tl.float32)
+    for start in range(0, kept, TILE):
+        row, is_kept = rows + (start + lane).to(tl.int64) * COLUMNS, start + lane < kept
+        rivalry = (tl.load(row + CLASS, mask=is_kept, other=0.0)[:, None] == label[None, :]) | (agnostic != 0)
+        worst = tl.maximum(worst, iou_where(rivalry, along(load_box(row, is_kept), 0), along(box, 1), 0.0))
+    free = (alive & (tl.max(worst, 0) <= iou_threshold)).to(tl.int32)
+
+    rivalry = (lane[:, None] < lane[None, :]) & ((label[:, None] == label[None, :]) | (agnostic != 0))
+    beats = iou_where(rivalry, along(box, 0), along(box, 1), 0.0) > iou_threshold
+    # After n rounds the first n are settled, and the only fixed point is the greedy result. A few rounds are usual.
+    keeps, changed = free, tl.max(free)
+    while changed > 0:
+        updated = free * (1 - tl.max(tl.where(beats, keeps[:, None], 0), 0))
+        changed = tl.max(updated ^ keeps)
+        keeps = updated
+    return keeps
+
+
+@triton.jit
+def _finish(
+    levels: Levels,
+    boxes: Maps,
+    image: tl.tensor,
+    rows: tl.tensor,
+    indices: tl.tensor,
+    kept: tl.tensor,
+    slots: tl.tensor,
+    CLASSES: tl.constexpr,
+    EXTRA: tl.constexpr,
+) -> None:
+    """Pad the output, and copy the extra columns of the kept anchors."""
+    columns = tl.arange(0, FINISH_COLUMNS)
+    for start in range(0, slots, FINISH_ROWS):
+        slot = start + tl.arange(0, FINISH_ROWS)
+        row, is_padding = rows + slot.to(tl.int64)[:, None] * (EXTRAS + EXTRA), (slot >= kept) & (slot < slots)
+        tl.store(indices + slot, -1, mask=is_padding)
+        tl.store(row + columns[None, :], 0.0, mask=is_padding[:, None] & (columns < EXTRAS)[None, :])
+        if EXTRA:
+            anchor = tl.load(indices + slot, mask=slot < kept, other=0).to(tl.int32)
+            place = locate_anchors(levels, image, anchor, slot < kept)
+            for first in range(0, EXTRA, FINISH_COLUMNS):
+                extra = first + columns
+                values = load_channels(boxes, place, 4 + CLASSES + extra, extra < EXTRA)
+                tl.store(row + EXTRAS + extra[None, :], values, mask=(slot < slots)[:, None] & (extra < EXTRA)[None, :])
+
+
+@triton.jit(do_not_specialize=["list_stride", "max_nms", "slots", "agnostic"])
+def suppress(
+    levels: Levels,
+    boxes: Maps,
+    lists: tl.tensor,
+    rows: tl.tensor,
+    counts: tl.tensor,
+    indices: tl.tensor,
+    list_stride: tl.tensor,
+    max_nms: tl.tensor,
+    slots: tl.tensor,
+    iou_threshold: tl.tensor,
+    agnostic: tl.tensor,
+    CLASSES: tl.constexpr,
+    EXTRA: tl.constexpr,
+    REG_MAX: tl.constexpr,
+    BINS: tl.constexpr,
+) -> None:
+    """`counts` holds the lengths of the lists before, and the numbers of detections after."""
+    image = tl.program_id(0).to(tl.int64)
+    rows += image * slots * (EXTRAS + EXTRA)
+    indices += image * slots
+    listed, length = lists + image * list_stride, tl.load(counts + image)
+    unordered, ranked = listed + list_stride - 2 * CHUNK, listed + list_stride - CHUNK
+    source, steps = (listed, length), tl.cdiv(length, LIST_BLOCK)
+
+    kept, done, ceiling = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.full([], ABOVE_ALL, tl.int64)
+    while (done < tl.minimum(length, max_nms)) & (kept < slots):
+        floor = tl.full([], 1, tl.int64)
+        if length - done > CHUNK:
+            floor = find_floor(_listed_keys, source, steps, ceiling, CHUNK // 2, CHUNK)
+        count = collect(_listed_keys, source, steps, floor, ceiling, unordered, CHUNK)
+        tl.debug_barrier()
+        _rank(unordered, count, ranked)
+        tl.debug_barrier()
+
+        start, end = tl.zeros([], tl.int32), tl.minimum(count, max_nms - done)
+        while (start < end) & (kept < slots):
+            position = start + tl.arange(0, TILE)
+            keys = tl.load(ranked + position, mask=position < end, other=0)
+            anchor, label = pair_of(keys) // CLASSES, (pair_of(keys) % CLASSES).to(tl.float32)
+            box = _corners(boxes, locate_anchors(levels, image, anchor, keys > 0), REG_MAX, BINS)
+            keeps = _survivors(keys > 0, box, label, rows, kept, iou_threshold, agnostic, EXTRAS + EXTRA)
+
+            slot = kept + tl.cumsum(keeps, 0) - 1
+            row, is_written = rows + slot.to(tl.int64) * (EXTRAS + EXTRA), (keeps > 0) & (slot < slots)
+            for coordinate in tl.static_range(4):
+                tl.store(row + coordinate, box[coordinate], mask=is_written)
+            tl.store(row + SCORE, score_of(keys), mask=is_written)
+            tl.store(row + CLASS, label, mask=is_written)
+            tl.store(indices + slot, anchor, mask=is_written)
+            tl.debug_barrier()
+            kept = tl.minimum(kept + tl.sum(keeps), slots)
+            start += TILE
+        done += tl.maximum(count, 1)  # It ends even if the lists were written over.
+        ceiling = floor
+
+    _finish(levels, boxes, image, rows, indices, kept, slots, CLASSES, EXTRA)
+    tl.store(counts + image, kept)

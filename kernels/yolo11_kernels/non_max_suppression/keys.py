@@ -1,0 +1,83 @@
+"""Candidates as 64-bit keys, and the selection of the largest keys without a sort.
+
+A key holds a positive score's bits above the complement of anchor · classes + class. So keys are distinct, a larger key
+is a better candidate, ties go to the lower anchor and then the lower class, and 0 is free to mean "none".
+"""
+
+import triton
+import triton.language as tl
+
+PAIR_BITS = tl.constexpr(2**31 - 1)
+ABOVE_ALL = tl.constexpr(2**63 - 1)
+DIGIT_BITS = tl.constexpr(7)  # Nine digits make up a key. The first two resolve a score to about 1%.
+DIGITS = tl.constexpr(2**7)
+
+
+@triton.jit
+def key_of(score: tl.tensor, pair: tl.tensor) -> tl.tensor:
+    return (score.to(tl.int32, bitcast=True).to(tl.int64) << 32) | (pair ^ PAIR_BITS).to(tl.int64)
+
+
+@triton.jit
+def score_of(key: tl.tensor) -> tl.tensor:
+    return (key >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def pair_of(key: tl.tensor) -> tl.tensor:
+    return key.to(tl.int32) ^ PAIR_BITS
+
+
+@triton.jit
+def append(target: tl.tensor, first: tl.tensor, room: tl.tensor, keys: tl.tensor, chosen: tl.tensor) -> None:
+    """Write the chosen keys side by side from `target[first]` on, as far as `room` allows."""
+    slot = first + tl.cumsum(chosen.to(tl.int32), 0) - 1
+    tl.store(target + slot, keys, mask=chosen & (slot < room))
+
+
+@triton.jit
+def find_floor(
+    load_keys: tl.constexpr, source: tl.tuple, steps: tl.tensor, ceiling: tl.tensor, least: tl.tensor, most: tl.tensor
+) -> tl.tensor:
+    """A floor with between `least` and `most` keys in [floor, ceiling). More than `most` must lie below `ceiling`.
+
+    `load_keys(source, step)` gives the keys in `steps` blocks. Each pass over them settles one digit of the floor. The
+    slack between `least` and `most` makes two passes enough, unless many scores are nearly equal.
+    """
+    digits = tl.arange(0, DIGITS)
+    floor, prefix = ceiling, tl.zeros([], tl.int64)
+    taken, shift = tl.zeros([], tl.int32), tl.full([], 8 * DIGIT_BITS, tl.int64)
+    while (taken < least) & (shift >= 0):
+        histogram = tl.zeros([DIGITS], tl.int32)
+        for step in range(steps):
+            keys = load_keys(source, step)
+            leading = keys >> shift
+            undecided = (keys > 0) & (keys < ceiling) & (leading >> DIGIT_BITS == prefix)
+            histogram += tl.histogram((leading & (DIGITS - 1)).to(tl.int32), DIGITS, mask=undecided)
+        from_here_up = taken + tl.sum(histogram) - tl.cumsum(histogram, 0) + histogram
+        fits = from_here_up <= most
+        boundary = (prefix << DIGIT_BITS) + tl.min(tl.where(fits, digits, DIGITS))
+        taken = tl.max(tl.where(fits, from_here_up, taken))
+        floor, prefix = boundary << shift, boundary - 1
+        shift -= DIGIT_BITS
+    return floor
+
+
+@triton.jit
+def collect(
+    load_keys: tl.constexpr,
+    source: tl.tuple,
+    steps: tl.tensor,
+    floor: tl.tensor,
+    ceiling: tl.tensor,
+    target: tl.tensor,
+    room: tl.tensor,
+) -> tl.tensor:
+    """Copy the keys in [floor, ceiling) to `target`, and return their number."""
+    count = tl.zeros([], tl.int32)
+    for step in range(steps):
+        keys = load_keys(source, step)
+        chosen = (keys >= floor) & (keys < ceiling)
+        append(target, count, room, keys, chosen)
+        count += tl.sum(chosen.to(tl.int32))
+    return tl.minimum(count, room)

@@ -1,0 +1,48 @@
+"""The swap of a predictor: our NMS, and the network replayed from CUDA graphs."""
+
+from typing import Any
+
+from ultralytics.models.yolo.detect import DetectionPredictor
+
+from yolo11_fast.integration import inference_graph, suppression
+from yolo11_fast.integration.inference_swap import swap_around
+from yolo11_fast.integration.notes import note
+from yolo11_fast.integration.swap import Swap
+from yolo11_fast.integration.version import ENGINE_OBSTACLE
+
+# A script that predicts on a handful of images should not pay for a capture.
+CALLS_BEFORE_CAPTURE = 4
+
+
+class _PredictorSwap(Swap):
+    _fast_graph: bool
+    model: Any
+
+    def setup_model(self, *args: Any, **kwargs: Any) -> None:
+        super().setup_model(*args, **kwargs)  # type: ignore[misc]
+        _replay_network(self)
+
+
+class _FastDetection(DetectionPredictor):
+    def postprocess(self, *args: Any, **kwargs: Any) -> Any:
+        return suppression.with_fast_nms(super().postprocess)(*args, **kwargs)
+
+
+def accelerate_predictor(predictor: Any, *, graph: bool = True) -> None:
+    """Swap a predictor of any task, in place. `swap_out` undoes it."""
+    if ENGINE_OBSTACLE:
+        for part in (suppression.PART, inference_graph.PART):
+            note(predictor, part, ENGINE_OBSTACLE)
+    elif not isinstance(predictor, _PredictorSwap) or predictor._fast_graph != graph:
+        swap_around(predictor, _PredictorSwap, _FastDetection)
+        predictor._fast_graph = graph
+        if isinstance(predictor, _FastDetection):
+            note(predictor, suppression.PART, suppression.NOT_REACHED)
+        if predictor.model is not None:
+            _replay_network(predictor)
+
+
+def _replay_network(predictor: _PredictorSwap) -> None:
+    inference_graph.replay_network(
+        predictor, predictor.model, wanted=predictor._fast_graph, patience=CALLS_BEFORE_CAPTURE
+    )
