@@ -1,0 +1,197 @@
+"""Every job, in parts. The parts come in the order that tells the most soonest."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+
+from yolo11_fast.bench import calls
+from yolo11_fast.bench.calls import COMPILED
+from yolo11_fast.bench.results import OURS, STOCK, Key
+from yolo11_fast.bench.scenario import Scenario
+from yolo11_fast.bench.targets import TARGETS, targets_for
+from yolo11_fast.bench.worker import Job
+from yolo11_fast.integration.plan import SWAPS
+from yolo11_fast.verify.case import Case
+from yolo11_fast.verify.cases import all_cases
+
+BOTH = (STOCK, OURS)
+OPTIMIZERS = ("AdamW", "MuSGD")
+COMPILE_MODES = (COMPILED, f"{COMPILED} reduce-overhead", f"{COMPILED} max-autotune")
+UNTUNED_STEPS = ((1, 640), (3, 608), (128, 320), (4, 1280))
+SWAPS_OF_OTHER_RUNS = {"loader": "train", "nms": "val"}
+
+
+def _usual_dtype(case: Case) -> torch.dtype:
+    return torch.float16 if torch.float16 in case.dtypes else case.dtypes[0]
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _checks(tag: str, scenario: Scenario) -> Iterator[Job]:
+    for case in all_cases(tag):
+        for dtype in case.dtypes:
+            yield Job(
+                Key("check", case.id, _dtype_name(dtype)), partial(calls.check_op, case.id, dtype, scenario.rehearsing)
+            )
+
+
+def _op_jobs(
+    scenario: Scenario, case: Case, variants: Iterable[str], dtype: torch.dtype | None = None
+) -> Iterator[Job]:
+    name = f"{case.id}-{_dtype_name(dtype)}" if dtype else case.id
+    for variant in variants:
+        run = partial(calls.time_op, case.id, dtype or _usual_dtype(case), variant, scenario.rehearsing)
+        yield Job(Key("op", name, variant), run)
+
+
+def _timed_cases(*, with_target: bool) -> list[Case]:
+    return [case for case in all_cases("model") if bool(targets_for(Key("op", case.id, OURS))) == with_target]
+
+
+def _first_of_each_op() -> list[Case]:
+    """The row that the op's first target is about, or else its first row."""
+    cases = all_cases("model")
+    aimed_at = [case for target in TARGETS for case in cases if target.applies_to(Key("op", case.id, OURS))]
+    firsts: dict[str, Case] = {}
+    for case in (*aimed_at, *cases):
+        firsts.setdefault(case.op, case)
+    return list(firsts.values())
+
+
+def _eager_ops(scenario: Scenario, cases: Iterable[Case]) -> Iterator[Job]:
+    for case in cases:
+        yield from _op_jobs(scenario, case, dict.fromkeys((*BOTH, *case.peers)))
+
+
+def _untuned_ops(scenario: Scenario) -> Iterator[Job]:
+    yield from _eager_ops(scenario, _timed_cases(with_target=False))
+    for case, dtype in product(_first_of_each_op(), (torch.bfloat16, torch.float32)):
+        if dtype in case.dtypes and dtype != _usual_dtype(case):
+            yield from _op_jobs(scenario, case, BOTH, dtype)
+
+
+def _compiled_ops(scenario: Scenario) -> Iterator[Job]:
+    """A twin that loops over its results in Python is no case for a compiler."""
+    wanted = [case for case in _first_of_each_op() if not case.discrete]
+    for case in all_cases("model"):
+        targets = targets_for(Key("op", case.id, OURS))
+        if case in wanted or any(re.fullmatch(target.against, COMPILED) for target in targets):
+            yield from _op_jobs(scenario, case, [COMPILED])
+
+
+def _modules(scenario: Scenario, variants: Sequence[str]) -> Iterator[Job]:
+    size = (2, 64) if scenario.rehearsing else (16, 640)
+    for scale, name, variant in product(calls.WIDTHS, ("C2PSA", "Detect"), variants):
+        run = partial(calls.time_module, name, scale, *size, variant, scenario.rehearsing)
+        yield Job(Key("module", f"{name}-{scale}-b16-640px", variant), run)
+
+
+def whole_runs(kind: str, scenario: Scenario, variants: Iterable[str], optimizer: str | None = None) -> Iterator[Job]:
+    from yolo11_fast.bench import runs  # The other parts work without Ultralytics.
+
+    functions: dict[str, Callable[..., Any]] = {
+        "step": partial(runs.time_step, optimizer=optimizer),
+        "train": runs.time_training,
+        "loader": runs.time_loader,
+        "start-up": runs.time_start_up,
+        "val": runs.time_validation,
+        "predict": runs.time_prediction,
+    }
+    prepare = partial(runs.prepare_weights if kind in ("val", "predict") else runs.prepare_data, scenario)
+    name = f"{scenario.name}-{optimizer}" if optimizer else scenario.name
+    for variant in variants:
+        yield Job(Key(kind, name, variant), partial(functions[kind], scenario, variant), alone=True, prepare=prepare)
+
+
+def _optimizers(scenario: Scenario) -> Sequence[str]:
+    return [scenario["optimizer"]] if scenario["optimizer"] else OPTIMIZERS
+
+
+def _steps(scenarios: Iterable[Scenario], variants: Sequence[str]) -> Iterator[Job]:
+    for scenario in scenarios:
+        for optimizer in _optimizers(scenario):
+            yield from whole_runs("step", scenario, variants, optimizer)
+
+
+def _other_scales(scenario: Scenario) -> list[Scenario]:
+    sizes = (("s", 16), ("n", 64), ("m", 16), ("l", 16), ("x", 16))
+    return [scenario.but(model=f"yolo11{scale}.yaml", batch=batch) for scale, batch in sizes]
+
+
+def _inference(scenario: Scenario, variants: Sequence[str]) -> Iterator[Job]:
+    yield from whole_runs("val", scenario, variants)
+    yield from whole_runs("predict", scenario, variants)
+
+
+def _compiled_runs(scenario: Scenario) -> Iterator[Job]:
+    yield from _steps([scenario], [COMPILED])
+    yield from whole_runs("train", scenario, [COMPILED])
+    yield from _inference(scenario, [COMPILED])
+
+
+def _breakdown(scenario: Scenario) -> Iterator[Job]:
+    for swap in SWAPS:
+        kind = SWAPS_OF_OTHER_RUNS.get(swap, "step")
+        optimizer = _optimizers(scenario)[0] if kind == "step" else None
+        yield from whole_runs(kind, scenario, [OURS, f"without {swap}"], optimizer)
+
+
+def _scales(scenario: Scenario) -> Iterator[Job]:
+    yield from _steps(_other_scales(scenario), BOTH)
+    for scale in "sm":
+        yield from whole_runs("train", scenario.but(model=f"yolo11{scale}.yaml"), BOTH)
+
+
+def _untuned_steps(scenario: Scenario) -> Iterator[Job]:
+    for batch, imgsz in UNTUNED_STEPS:
+        yield from whole_runs("step", scenario.but(batch=batch, imgsz=imgsz), BOTH, _optimizers(scenario)[0])
+
+
+PARTS: dict[str, Callable[[Scenario], Iterable[Job]]] = {
+    "check": lambda scenario: _checks("tiny", scenario),
+    "step": lambda scenario: _steps([scenario], BOTH),
+    "train": lambda scenario: whole_runs("train", scenario, BOTH),
+    "ops": lambda scenario: _eager_ops(scenario, _first_of_each_op()),
+    "inference": lambda scenario: _inference(scenario, BOTH),
+    "check-edges": lambda scenario: _checks("edge", scenario),
+    "compile": _compiled_runs,
+    "breakdown": _breakdown,
+    "op-targets": lambda scenario: _eager_ops(scenario, _timed_cases(with_target=True)),
+    "modules": lambda scenario: _modules(scenario, BOTH),
+    "loader": lambda scenario: whole_runs("loader", scenario, BOTH),
+    "start-up": lambda scenario: whole_runs("start-up", scenario, (STOCK, "empty cache", "warm cache")),
+    "scales": _scales,
+    "check-full-size": lambda scenario: _checks("model", scenario),
+    "untuned-ops": _untuned_ops,
+    "untuned-steps": _untuned_steps,
+    "compile-ops": _compiled_ops,
+    "compile-modules": lambda scenario: _modules(scenario, [COMPILED]),
+    "compile-modes": lambda scenario: _steps([scenario], COMPILE_MODES),
+    "compile-scales": lambda scenario: _steps(_other_scales(scenario), COMPILE_MODES),
+}
+# What answers "how much faster is my run?".
+WHOLE_RUN_PARTS = ("step", "train", "inference", "compile", "breakdown")
+
+
+def jobs_of(parts: Iterable[str], scenario: Scenario, match: str = "") -> list[Job]:
+    """Each job once. At a rehearsal's tiny size, jobs that differ only in size are one."""
+    jobs: dict[object, Job] = {}
+    for part in parts:
+        for job in PARTS[part](scenario):
+            if match in str(job.key):
+                jobs.setdefault(_code_path(part, job.key) if scenario.rehearsing else job.key, job)
+    return list({job.key: job for job in jobs.values()}.values())
+
+
+def _code_path(part: str, key: Key) -> object:
+    if part in ("check", "check-edges"):
+        return key
+    first, *_, last = key.name.split("-")
+    what = first if key.kind in ("op", "module", "check") else last if key.kind == "step" else None
+    return key.kind, what, last if last in ("bfloat16", "float32") else None, key.variant

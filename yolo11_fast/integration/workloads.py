@@ -1,0 +1,123 @@
+"""What the command line and the benchmarks ask of Ultralytics: real runs, with places to put a clock."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+from ultralytics import YOLO
+from ultralytics.cfg import get_cfg, merge_equals_args, smart_value
+from ultralytics.data.dataset import YOLODataset
+from ultralytics.data.utils import check_det_dataset
+
+from yolo11_fast.integration.api import accelerate
+
+Callbacks = Mapping[str, Callable[[Any], None]]
+_TEXT_KEYS = ("name", "project", "skip")
+
+
+class StopRun(Exception):
+    """Raised by a callback to end a training without its last validation and checkpoint."""
+
+
+def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
+    """Ultralytics' `key=value` words, and our `skip=a,b`. A key alone means true. Raises ValueError on a bad one."""
+    arguments: dict[str, Any] = {}
+    try:
+        for word in merge_equals_args(list(words)):
+            key, equals, value = word.partition("=")
+            if not equals and not isinstance(getattr(get_cfg(), key, None), bool):
+                raise ValueError(f"expected key=value, got {word!r}")
+            arguments[key] = True if not equals else value if key in _TEXT_KEYS else smart_value(value)
+        get_cfg(overrides={key: value for key, value in arguments.items() if key != "skip"})
+    except (SyntaxError, TypeError) as error:
+        raise ValueError(str(error).split("\n\n")[0]) from None  # The rest is the help of another command.
+    if "skip" in arguments:
+        arguments["skip"] = [name.strip(" '\"") for name in arguments["skip"].strip("[]").split(",") if name]
+    return arguments
+
+
+@dataclass(frozen=True)
+class Run:
+    model: str
+    arguments: Mapping[str, Any]
+    skip: Sequence[str] | None = None  # The swaps left out of an accelerated run. None for a stock run.
+
+    def load(self, callbacks: Callbacks | None = None) -> Any:
+        yolo = YOLO(self.model, task=self.arguments.get("task"))
+        for event, callback in (callbacks or {}).items():
+            yolo.add_callback(event, callback)
+        return yolo if self.skip is None else accelerate(yolo, skip=self.skip)
+
+
+def train(run: Run, callbacks: Callbacks | None = None) -> Any:
+    """Train for a benchmark, and return the `YOLO` object."""
+    yolo = run.load(callbacks)
+    # The check of mixed precision downloads another model, and only the first run would pay for that.
+    no_download = patch("ultralytics.engine.trainer.check_amp", lambda model: next(model.parameters()).is_cuda)
+    with no_download, suppress(StopRun):
+        yolo.train(**run.arguments)
+    return yolo
+
+
+def repeat_one_batch(run: Run, schedule: Callable[[Any], Iterator[None]]) -> Any:
+    """Train on one batch that is already on the device. `schedule(trainer)` yields once before each step."""
+
+    def replace_loader(trainer: Any) -> None:
+        batch = next(iter(trainer.train_loader))
+        batch = {name: value.to(trainer.device) if hasattr(value, "to") else value for name, value in batch.items()}
+        trainer.train_loader = _RepeatingLoader(trainer.train_loader, batch, schedule(trainer))
+
+    def refuse_retry(trainer: Any) -> None:
+        if not isinstance(trainer.train_loader, _RepeatingLoader):
+            raise MemoryError("the batch does not fit in the GPU's memory")
+
+    return train(run, {"on_pretrain_routine_end": replace_loader, "on_train_epoch_start": refuse_retry})
+
+
+class _RepeatingLoader:
+    def __init__(self, stock: Any, batch: dict[str, Any], steps: Iterator[None]) -> None:
+        self._stock, self._batch, self._steps = stock, batch, steps
+
+    def __len__(self) -> int:
+        return 100_000  # The schedule ends first.
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for _ in self._steps:
+            yield dict(self._batch)
+        raise StopRun
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+
+def load_without_training(run: Run, callbacks: Callbacks) -> Any:
+    """Bring batches to the device as training does, with its epoch and batch callbacks, until one raises StopRun."""
+
+    def load(trainer: Any) -> None:
+        for epoch in range(trainer.epochs):
+            trainer.epoch = epoch
+            trainer.run_callbacks("on_train_epoch_start")
+            for batch in trainer.train_loader:
+                trainer.preprocess_batch(batch)
+                trainer.run_callbacks("on_train_batch_end")
+            trainer.run_callbacks("on_train_epoch_end")
+
+    return train(run, {**callbacks, "on_train_start": load})
+
+
+def index_dataset(data: str, split: str) -> list[str]:
+    """The image files of a split. This also builds its label cache, which the first run would otherwise pay for."""
+    description = check_det_dataset(data)
+    return YOLODataset(img_path=description[split], data=description, augment=False).im_files
+
+
+def cpu_seconds() -> float:
+    """Used so far by this process and by its loader workers, running or ended."""
+    process, seconds = psutil.Process(), 0.0
+    for member in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(member.cpu_times()[:4])
+    return seconds
