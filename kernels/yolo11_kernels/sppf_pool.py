@@ -21,7 +21,7 @@ from yolo11_kernels.positions import image_obstacle, offsets_of, position_stride
 
 MAX_KERNEL_SIZE = 15  # Taps are unrolled.
 # Sixteen channels are one 32-byte sector in half precision, and give YOLO11n 128 programs at batch 16.
-CONFIG = {"POSITIONS": 256, "CHANNELS": 16, "num_warps": 16}
+CHANNELS_PER_PROGRAM = 16
 
 
 def obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
@@ -32,11 +32,24 @@ def obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
 
 def leaves_gpu_idle(x: Tensor) -> bool:
     """Whether a few programs would each crawl over a large image, which PyTorch spreads over the whole GPU."""
-    return x.shape[2] * x.shape[3] > 1024 and 4 * _programs(x) < gpu_of(x).multiprocessors
+    return x.shape[2] * x.shape[3] > 512 and 4 * _programs(x) < gpu_of(x).multiprocessors
 
 
 def _programs(x: Tensor) -> int:
-    return x.shape[0] * cdiv(x.shape[1], CONFIG["CHANNELS"])
+    return x.shape[0] * cdiv(x.shape[1], CHANNELS_PER_PROGRAM)
+
+
+def _config(x: Tensor, kernel_size: int) -> dict[str, int]:
+    """Each thread holds one 128-bit vector of every tap, or four scalars where loads cannot be that wide."""
+    vectors = x.stride(1) == 1 and x.shape[1] % 16 == 0 and x.element_size() == 2
+    return {
+        "RADIUS": kernel_size // 2,
+        "POSITIONS": 256 if vectors else 128,
+        "CHANNELS": CHANNELS_PER_PROGRAM,
+        "num_warps": 16,
+        # Left to itself, ptxas spills to fit a third program on a multiprocessor.
+        "maxnreg": 64 if vectors and kernel_size <= 5 else 128,
+    }
 
 
 @triton.jit
@@ -74,16 +87,14 @@ def _sweep(
         position = first + tl.arange(0, POSITIONS)
         owned = (position < height * width)[:, None] & (channel < channels)[None, :]
         place, length, step = _line(position, height, width, VERTICAL)
+        best = tl.full(owned.shape, float("-inf"), tl.float32)
+        choice = tl.broadcast_to(tl.maximum(-RADIUS, -place)[:, None], owned.shape)  # The first tap inside the image.
         for tap in tl.static_range(-RADIUS, RADIUS + 1):
-            # A tap past the edge reads the edge again, which changes neither the maximum nor the choice.
-            shift = tl.minimum(tl.maximum(tap, -place), length - 1 - place)
-            offsets = offsets_of(source_strides, position + shift * step, channel, width)
-            candidate = tl.load(source + offsets, owned, other=0.0).to(tl.float32)
-            if tap == -RADIUS:
-                best, choice = candidate, tl.broadcast_to(shift[:, None], candidate.shape)
-            else:
-                wins = (candidate > best) | (candidate != candidate)
-                best, choice = tl.where(wins, candidate, best), tl.where(wins, shift[:, None], choice)
+            exists = owned & ((place + tap >= 0) & (place + tap < length))[:, None]
+            offsets = offsets_of(source_strides, position + tap * step, channel, width)
+            candidate = tl.load(source + offsets, exists, other=float("-inf")).to(tl.float32)
+            wins = (candidate > best) | (candidate != candidate)
+            best, choice = tl.where(wins, candidate, best), tl.where(wins, tap, choice)
         tl.store(target + offsets_of(target_strides, position, channel, width), best, owned)
         if choices is not None:
             tl.store(choices + offsets_of(choice_strides, position, channel, width), choice, owned)
@@ -111,8 +122,9 @@ def sppf_forward(
     x += image * x_strides[0]
     output += image * output_strides[0]
     scratch += image * strides[0]
+    image_size = channels * height * width
     if choices is not None:
-        choices += image * 2 * repeats * strides[0]
+        choices += image * 2 * repeats * image_size
     # A window of one copies x.
     _sweep(x, x_strides, output, output_strides, None, strides, channel, channels, height, width, 0, False, POSITIONS)
     for _ in range(repeats):
@@ -122,13 +134,13 @@ def sppf_forward(
         )  # fmt: skip
         output += channels * output_strides[1]
         if choices is not None:
-            choices += strides[0]
+            choices += image_size
         _sweep(
             scratch, strides, output, output_strides, choices, strides,
             channel, channels, height, width, RADIUS, True, POSITIONS,
         )  # fmt: skip
         if choices is not None:
-            choices += strides[0]
+            choices += image_size
 
 
 @triton.jit
@@ -189,17 +201,18 @@ def sppf_gradient(
     grad_output += image * grad_output_strides[0] + repeats * stage_stride
     grad_x += image * strides[0]
     scratch += image * strides[0]
-    choices += (image + 1) * 2 * repeats * strides[0]
+    image_size = channels * height * width
+    choices += (image + 1) * 2 * repeats * image_size
     # `grad_x` holds the gradient of each stage in turn, from the last one down to x.
     _sweep(
         grad_output, grad_output_strides, grad_x, strides, None, strides,
         channel, channels, height, width, 0, False, POSITIONS,
     )  # fmt: skip
     for _ in range(repeats):
-        choices -= 2 * strides[0]
+        choices -= 2 * image_size
         grad_output -= stage_stride
         _sweep_back(
-            grad_x, strides, None, strides, scratch, choices + strides[0], strides,
+            grad_x, strides, None, strides, scratch, choices + image_size, strides,
             channel, channels, height, width, RADIUS, True, POSITIONS,
         )  # fmt: skip
         _sweep_back(
@@ -214,7 +227,7 @@ def forward(x: Tensor, output: Tensor, scratch: Tensor, choices: Tensor | None, 
     with on_device_of(x):
         sppf_forward[(_programs(x),)](
             x, position_strides(x), output, position_strides(output), scratch, choices, position_strides(scratch),
-            channels, height, width, output.shape[1] // channels - 1, RADIUS=kernel_size // 2, **CONFIG,
+            channels, height, width, output.shape[1] // channels - 1, **_config(x, kernel_size),
         )  # fmt: skip
 
 
@@ -225,5 +238,5 @@ def backward(grad_output: Tensor, choices: Tensor, grad_x: Tensor, kernel_size: 
     with on_device_of(grad_x):
         sppf_gradient[(_programs(grad_x),)](
             grad_output, position_strides(grad_output), grad_x, scratch, choices, position_strides(grad_x),
-            channels, height, width, grad_output.shape[1] // channels - 1, RADIUS=kernel_size // 2, **CONFIG,
+            channels, height, width, grad_output.shape[1] // channels - 1, **_config(grad_x, kernel_size),
         )  # fmt: skip

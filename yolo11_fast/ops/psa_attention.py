@@ -79,7 +79,10 @@ def _check(
         raise ValueError(f"qkv: expected channels that divide by num_heads={num_heads}, got {packed_channels}")
     channels = packed_channels - 2 * key_dim * num_heads
     if channels <= 0:
-        raise ValueError(f"key_dim: expected less than half a head's {packed_channels // num_heads}, got {key_dim}")
+        per_head = packed_channels // num_heads
+        raise ValueError(f"key_dim: expected less than half of a head's {per_head} channels, got {key_dim}")
+    if scale is not None and not isinstance(scale, (int, float)):
+        raise TypeError(f"scale: expected a number or None, got {type(scale).__name__}")
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"scale: expected a positive number, got {scale}")
     check_float("stencil", stencil)

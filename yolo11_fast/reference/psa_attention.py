@@ -55,7 +55,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     width = (max(query.shape[2], head_dim) + 7) // 8 * 8
     rows = [part.flatten(3).permute(0, 3, 1, 2) for part in (query, key, value)]
     rows = [functional.pad(part, (0, width - part.shape[3])).contiguous().transpose(1, 2) for part in rows]
-    if not torch.compiler.is_compiling() and rows[0].requires_grad and torch.get_deterministic_debug_mode() == _WARN:
+    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if not recording and rows[0].requires_grad and torch.get_deterministic_debug_mode() == _WARN:
         attended = _RepeatableAttention.apply(scale, *rows)
     else:
         attended = functional.scaled_dot_product_attention(rows[0], rows[1], rows[2], scale=scale)
@@ -83,9 +84,11 @@ class _RepeatableAttention(torch.autograd.Function):
 
 @contextmanager
 def _insisting_on_determinism() -> Iterator[None]:
-    before = torch.get_deterministic_debug_mode()
+    if torch.get_deterministic_debug_mode() != _WARN:  # Also when another thread is in here, and will restore it.
+        yield
+        return
     torch.set_deterministic_debug_mode(_ERROR)
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(before)
+        torch.set_deterministic_debug_mode(_WARN)

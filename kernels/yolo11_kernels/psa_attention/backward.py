@@ -1,8 +1,8 @@
 """Attention's backward pass. With P the softmax, g the output's gradient and c the convolved values:
 
-    dS = P · (g vᵀ − Σ_channels g·attended)         dq = scale · dS k         dk = scale · dSᵀ q
-    dc = gain·g + slope·c + offset                  BatchNorm's gradient; slope and offset come from batch statistics
-    dv = Pᵀ g + depthwise3x3ᵀ(dc)                   dstencil[tap] = Σ_positions v · dc shifted by that tap
+dS = P · (g vᵀ − Σ_channels g·attended)         dq = scale · dS k         dk = scale · dSᵀ q
+dc = gain·g + slope·c + offset                  BatchNorm's gradient; slope and offset come from batch statistics
+dv = Pᵀ g + depthwise3x3ᵀ(dc)                   dstencil[tap] = Σ_positions v · dc shifted by that tap
 """
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from yolo11_kernels.launch import cdiv, on_device_of
 from yolo11_kernels.positions import position_strides
-from yolo11_kernels.psa_attention.config import MERGE, key_config, query_config, tile_count
+from yolo11_kernels.psa_attention.config import MERGE, configs_for, tile_count
 from yolo11_kernels.psa_attention.tiles import (
     LOG2_E,
     channels_of,
@@ -25,7 +25,8 @@ from yolo11_kernels.psa_attention.tiles import (
     split_head,
     start_of_head,
     store_tile,
-    tap_offsets,
+    tap_strides,
+    tap_weights,
 )
 
 
@@ -49,7 +50,7 @@ def attention_query_gradient(
     grad_qkv: tl.tensor,
     grad_qkv_strides: tl.tuple,
     baselines: tl.tensor,  # (B, heads, N): Σ_channels g·attended.
-    norm_sums: tl.tensor,  # (tiles, 2, C): each tile's Σ g and Σ g·(c − mean).
+    norm_sums: tl.tensor,  # (tiles, C, 2): each tile's Σ g and Σ g·(c − mean).
     scale: tl.tensor,
     heads: tl.tensor,
     positions: tl.tensor,
@@ -66,18 +67,18 @@ def attention_query_gradient(
     start = start_of_head(0, strides, image, head, HEAD_DIM)
     row = (image * heads + head) * positions + position
     channel, real = channels_of(head, HEAD_DIM)
-    channels = heads * HEAD_DIM
 
     query = load_tile(queries, qkv_strides, position, inside, width, KEY_DIM)
     grad = load_tile(grad_output, grad_output_strides, position, inside, width, HEAD_DIM)
     mixed = load_tile(attended + start, strides, position, inside, width, HEAD_DIM)
     log_sum = tl.load(log_sums + row, inside, other=0.0)
-    norm_sums += tile_index * 2 * channels + channel
-    if mean is not None:
+    if mean is None:
+        centred = 0.0
+    else:
         centred = load_tile(convolved + start, strides, position, inside, width, HEAD_DIM).to(tl.float32)
         centred -= per_channel(mean, channel, real, 0.0)[None, :]
-        tl.store(norm_sums + channels, tl.sum(grad.to(tl.float32) * centred, 0), real)
-    tl.store(norm_sums, tl.sum(grad.to(tl.float32), 0), real)
+    sums = tl.join(tl.sum(grad.to(tl.float32), 0), tl.sum(grad.to(tl.float32) * centred, 0))
+    tl.store(norm_sums + (tile_index * heads * HEAD_DIM + channel)[:, None] * 2 + tl.arange(0, 2), sums, real[:, None])
     baseline = tl.sum(grad.to(tl.float32) * mixed.to(tl.float32), 1)
     tl.store(baselines + row, baseline, inside)
 
@@ -127,21 +128,21 @@ def attention_norm_gradient(
 ) -> None:
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     real = channel < channels
-    grad_sum = _sum_over_tiles(norm_sums + channel, real, tiles, 2 * channels, LANES)
-    gain = per_channel(weight, channel, real, 1.0)
-    if mean is not None:
-        inverse_deviation = tl.rsqrt(per_channel(variance, channel, real, 1.0) + eps)
-        gain *= inverse_deviation
-        correlation = _sum_over_tiles(norm_sums + channels + channel, real, tiles, 2 * channels, LANES)
-        correlation *= inverse_deviation
-        if grad_weight is not None:
-            tl.store(grad_weight + channel, correlation, real)
-        if grad_bias is not None:
-            tl.store(grad_bias + channel, grad_sum, real)
+    inverse_deviation = tl.rsqrt(per_channel(variance, channel, real, 1.0) + eps)
+    gain = per_channel(weight, channel, real, 1.0) * inverse_deviation
+    centre = per_channel(mean, channel, real, 0.0)
+    column = tl.program_id(0) * 2 * CHANNELS + tl.arange(0, 2 * CHANNELS)
+    sums = _sum_over_tiles(norm_sums + column, column < 2 * channels, tiles, 2 * channels, LANES)
+    grad_sum, centred_sum = tl.split(tl.reshape(sums, (CHANNELS, 2)))
+    normalised_sum = centred_sum * inverse_deviation
+    if grad_weight is not None:
+        tl.store(grad_weight + channel, normalised_sum, real)
+    if grad_bias is not None:
+        tl.store(grad_bias + channel, grad_sum, real)
     tl.store(coefficients + channel, gain, real)
     if BATCH_STATISTICS:
-        slope = -gain * inverse_deviation * correlation / count
-        offset = -gain * grad_sum / count - slope * per_channel(mean, channel, real, 0.0)
+        slope = -gain * inverse_deviation * normalised_sum / count
+        offset = -gain * grad_sum / count - slope * centre
         tl.store(coefficients + channels + channel, slope, real)
         tl.store(coefficients + 2 * channels + channel, offset, real)
     if grad_stencil_bias is not None:
@@ -161,7 +162,6 @@ def attention_key_value_gradient(
     baselines: tl.tensor,
     coefficients: tl.tensor,
     stencil: tl.tensor,
-    stencil_strides: tl.tuple,
     grad_qkv: tl.tensor,
     grad_qkv_strides: tl.tuple,
     stencil_sums: tl.tensor,  # (tiles, 9, C), or None if the stencil is frozen.
@@ -169,6 +169,7 @@ def attention_key_value_gradient(
     heads: tl.tensor,
     positions: tl.tensor,
     width: tl.tensor,
+    TAPS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -191,14 +192,12 @@ def attention_key_value_gradient(
         offset = per_channel(coefficients + 2 * channels, channel, real, 0.0)[None, :]
     grad_value = tl.zeros((TILE, padded(HEAD_DIM)), tl.float32)
     for tap in range(9):
-        row, column = tap // 3, tap % 3
-        reader, reads = neighbour(position, 1 - row, 1 - column, positions, width)
+        reader, reads = neighbour(position, 1 - tap // 3, 1 - tap % 3, positions, width)
         grad_tap = gain * load_tile(grad_output, grad_output_strides, reader, reads, width, HEAD_DIM).to(tl.float32)
         if convolved is not None:
             from_statistics = slope * load_tile(convolved, strides, reader, reads, width, HEAD_DIM).to(tl.float32)
             grad_tap = tl.where(reads[:, None], grad_tap + (from_statistics + offset), 0.0)
-        weight = per_channel(stencil, tap_offsets(stencil_strides, channel, row, column), real, 0.0)
-        grad_value += weight[None, :] * grad_tap
+        grad_value += tap_weights(stencil, head, tap, TAPS, HEAD_DIM) * grad_tap
         if stencil_sums is not None:
             tap_sum = tl.sum(grad_tap * value.to(tl.float32), 0)
             tl.store(stencil_sums + (tile_index * 9 + tap) * channels + channel, tap_sum, real)
@@ -226,9 +225,9 @@ def attention_key_value_gradient(
 def attention_stencil_gradient(
     stencil_sums: tl.tensor,
     grad_stencil: tl.tensor,
-    strides: tl.tuple,
     tiles: tl.tensor,
     channels: tl.tensor,
+    TAPS: tl.constexpr,
     LANES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -236,7 +235,7 @@ def attention_stencil_gradient(
     real = column < 9 * channels
     total = _sum_over_tiles(stencil_sums + column, real, tiles, 9 * channels, LANES)
     tap = column // channels
-    tl.store(grad_stencil + tap_offsets(strides, column % channels, tap // 3, tap % 3), total, real)
+    tl.store(grad_stencil + column % channels * TAPS[0] + tap // 3 * TAPS[1] + tap % 3 * TAPS[2], total, real)
 
 
 def backward(
@@ -262,10 +261,10 @@ def backward(
 ) -> None:
     """Fill in `grad_qkv`, and whichever of the next four are given."""
     batch, channels, height, width = attended.shape
-    by_query, by_key = query_config(qkv, heads, key_dim), key_config(qkv, heads, key_dim)
+    _, _, by_query, by_key = configs_for(qkv, heads, key_dim)
     query_tiles, key_tiles = tile_count(qkv, by_query), tile_count(qkv, by_key)
     baselines = torch.empty_like(log_sums)
-    norm_sums = log_sums.new_empty(query_tiles, 2, channels)
+    norm_sums = log_sums.new_empty(query_tiles, channels, 2)
     coefficients = log_sums.new_empty(3, channels)
     stencil_sums = None if grad_stencil is None else log_sums.new_empty(key_tiles, 9, channels)
     sources = (qkv, position_strides(qkv), grad_output, position_strides(grad_output))
@@ -282,9 +281,9 @@ def backward(
         )  # fmt: skip
         attention_key_value_gradient[(key_tiles * heads,)](
             *sources, convolved if uses_batch_statistics else None, strides, log_sums, baselines, coefficients,
-            stencil, stencil.stride(), *target, stencil_sums, scale, *sizes, **by_key,
+            stencil, *target, stencil_sums, scale, *sizes, TAPS=tap_strides(stencil), **by_key,
         )  # fmt: skip
         if grad_stencil is not None:
             attention_stencil_gradient[(cdiv(9 * channels, MERGE["CHANNELS"]),)](
-                stencil_sums, grad_stencil, grad_stencil.stride(), key_tiles, channels, **MERGE
+                stencil_sums, grad_stencil, key_tiles, channels, TAPS=tap_strides(grad_stencil), **MERGE
             )

@@ -7,7 +7,7 @@ from torch import Tensor
 from yolo11_kernels.launch import cdiv, on_device_of
 from yolo11_kernels.moments import count_batch, merge_moments, move_running_statistics
 from yolo11_kernels.positions import position_strides
-from yolo11_kernels.psa_attention.config import MERGE, query_config, stencil_config, tile_count
+from yolo11_kernels.psa_attention.config import MERGE, configs_for, tile_count
 from yolo11_kernels.psa_attention.tiles import (
     LOG2_E,
     channels_of,
@@ -20,6 +20,7 @@ from yolo11_kernels.psa_attention.tiles import (
     split_head,
     start_of_head,
     store_tile,
+    tap_strides,
 )
 
 
@@ -28,7 +29,6 @@ def attention_stencil(
     qkv: tl.tensor,
     qkv_strides: tl.tuple,
     stencil: tl.tensor,
-    stencil_strides: tl.tuple,
     stencil_bias: tl.tensor,
     convolved: tl.tensor,
     strides: tl.tuple,
@@ -37,6 +37,7 @@ def attention_stencil(
     heads: tl.tensor,
     positions: tl.tensor,
     width: tl.tensor,
+    TAPS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -44,9 +45,9 @@ def attention_stencil(
     image, head, position, tile_index = locate_tile(heads, positions, TILE)
     inside = position < positions
     _, _, values = split_head(qkv, qkv_strides, image, head, KEY_DIM, HEAD_DIM)
-    tile = convolve(
-        values, qkv_strides, stencil, stencil_strides, stencil_bias, head, position, positions, width, HEAD_DIM
-    ).to(convolved.dtype.element_ty)
+    tile = convolve(values, qkv_strides, stencil, stencil_bias, head, position, positions, width, TAPS, HEAD_DIM).to(
+        convolved.dtype.element_ty
+    )
     target = start_of_head(convolved, strides, image, head, HEAD_DIM)
     store_tile(target, strides, position, inside, width, tile, HEAD_DIM)
 
@@ -86,20 +87,19 @@ def attention_statistics(
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     real = channel < channels
     # Each lane merges every LANES-th tile on its own, so that the loop needs no exchange between threads.
-    counts = tl.zeros((LANES, CHANNELS), tl.float32)
-    means, m2s = counts, counts
+    counts = tl.zeros((LANES, 1), tl.float32)
+    means, m2s = tl.zeros((LANES, CHANNELS), tl.float32), tl.zeros((LANES, CHANNELS), tl.float32)
     for first in range(0, tiles, LANES):
         tile_index = (first + tl.arange(0, LANES))[:, None]
         present = (tile_index < tiles) & real[None, :]
         pointers = moments + tile_index.to(tl.int64) * 2 * channels + channel[None, :]
-        added = tl.where(present, _tile_size(tile_index, positions, TILE), 0.0)
+        added = tl.where(tile_index < tiles, _tile_size(tile_index, positions, TILE), 0.0)
         distances = tl.load(pointers, present, other=0.0) - means
         share = added / tl.maximum(counts + added, 1.0)
         means += share * distances
         m2s += tl.load(pointers + channels, present, other=0.0) + counts * share * distances * distances
         counts += added
-    count, mean, m2 = merge_moments(counts, means, m2s)
-    count = tl.maximum(count, 2.0)  # For the channels past the last.
+    count, mean, m2 = merge_moments(tl.broadcast_to(counts, means.shape), means, m2s)
     tl.store(batch_mean + channel, mean, real)
     tl.store(batch_variance + channel, m2 / count, real)
     if running_mean is not None:
@@ -111,7 +111,6 @@ def attention_forward(
     qkv: tl.tensor,
     qkv_strides: tl.tuple,
     stencil: tl.tensor,  # None if `convolved` is already filled in.
-    stencil_strides: tl.tuple,
     stencil_bias: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -127,6 +126,7 @@ def attention_forward(
     heads: tl.tensor,
     positions: tl.tensor,
     width: tl.tensor,
+    TAPS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -167,7 +167,7 @@ def attention_forward(
         positional = load_tile(convolved + start, strides, position, inside, width, HEAD_DIM).to(tl.float32)
     else:
         positional = convolve(
-            values, qkv_strides, stencil, stencil_strides, stencil_bias, head, position, positions, width, HEAD_DIM
+            values, qkv_strides, stencil, stencil_bias, head, position, positions, width, TAPS, HEAD_DIM
         )
         if convolved is not None:
             store_tile(convolved + start, strides, position, inside, width, positional, HEAD_DIM)
@@ -195,14 +195,14 @@ def batch_statistics(
 ) -> None:
     """Fill in `convolved` and its `mean` and `variance`, and move the running tensors that are given."""
     _, channels, height, width = convolved.shape
-    config = stencil_config(qkv, heads, key_dim)
+    config = configs_for(qkv, heads, key_dim).stencil
     tiles = tile_count(qkv, config)
     moments = mean.new_empty(tiles, 2, channels)
     with on_device_of(qkv):
         attention_stencil[(tiles * heads,)](
-            qkv, position_strides(qkv), stencil, stencil.stride(), stencil_bias,
+            qkv, position_strides(qkv), stencil, stencil_bias,
             convolved, position_strides(convolved), moments, batches_tracked,
-            heads, height * width, width, **config,
+            heads, height * width, width, TAPS=tap_strides(stencil), **config,
         )  # fmt: skip
         attention_statistics[(cdiv(channels, MERGE["CHANNELS"]),)](
             moments, mean, variance, running_mean, running_var, batches_tracked, momentum,
@@ -233,11 +233,11 @@ def attend(
     `attended` have the same strides.
     """
     height, width = qkv.shape[2:]
-    config = query_config(qkv, heads, key_dim)
+    config = configs_for(qkv, heads, key_dim).forward
     with on_device_of(qkv):
         attention_forward[(tile_count(qkv, config) * heads,)](
-            qkv, position_strides(qkv), stencil, None if stencil is None else stencil.stride(), stencil_bias,
+            qkv, position_strides(qkv), stencil, stencil_bias,
             weight, bias, mean, variance,
             output, convolved, attended, position_strides(output), log_sums,
-            scale, eps, heads, height * width, width, **config,
+            scale, eps, heads, height * width, width, TAPS=None if stencil is None else tap_strides(stencil), **config,
         )  # fmt: skip

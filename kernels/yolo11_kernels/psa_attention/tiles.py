@@ -1,5 +1,6 @@
 """Device functions that the attention kernels share: finding, loading and storing a tile, and the stencil's taps."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -108,10 +109,20 @@ def neighbour(
     return other, (position < positions) & (other >= 0) & (other < positions) & (column >= 0) & (column < width)
 
 
+def tap_strides(stencil: torch.Tensor) -> tuple[int, int, int]:
+    """Strides of channel, row and column. Both memory formats give (9, 3, 1), so kernels take them as constants."""
+    channel, _, row, column = stencil.stride()
+    return channel, row, column
+
+
 @triton.jit
-def tap_offsets(strides: tl.tuple, channel: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Offsets into a (C, 1, 3, 3) stencil."""
-    return channel * strides[0] + row * strides[2] + column * strides[3]
+def tap_weights(
+    stencil: tl.tensor, head: tl.tensor, tap: tl.tensor, TAPS: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """The weights of one tap for the head's channels, as a row in fp32."""
+    within = tl.arange(0, padded(HEAD_DIM))
+    stencil += head * HEAD_DIM * TAPS[0] + tap // 3 * TAPS[1] + tap % 3 * TAPS[2]
+    return per_channel(stencil, within.to(tl.int64) * TAPS[0], within < HEAD_DIM, 0.0)[None, :]
 
 
 @triton.jit
@@ -119,20 +130,19 @@ def convolve(
     values: tl.tensor,
     strides: tl.tuple,
     stencil: tl.tensor,
-    stencil_strides: tl.tuple,
     stencil_bias: tl.tensor,
     head: tl.tensor,
     position: tl.tensor,
     positions: tl.tensor,
     width: tl.tensor,
+    TAPS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     """One tile of the depthwise convolution, in fp32. The nine taps overlap, so L1 serves most of their loads."""
     channel, real = channels_of(head, HEAD_DIM)
     total = tl.zeros((position.shape[0], padded(HEAD_DIM)), tl.float32)
-    for row in range(3):
-        for column in tl.static_range(3):
-            source, inside = neighbour(position, row - 1, column - 1, positions, width)
-            weight = per_channel(stencil, tap_offsets(stencil_strides, channel, row, column), real, 0.0)
-            total += weight[None, :] * load_tile(values, strides, source, inside, width, HEAD_DIM).to(tl.float32)
+    for tap in range(9):
+        source, inside = neighbour(position, tap // 3 - 1, tap % 3 - 1, positions, width)
+        weights = tap_weights(stencil, head, tap, TAPS, HEAD_DIM)
+        total += weights * load_tile(values, strides, source, inside, width, HEAD_DIM).to(tl.float32)
     return total + per_channel(stencil_bias, channel, real, 0.0)[None, :]

@@ -89,7 +89,9 @@ def _unfused(
 def _with_score_matrix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     scores = (query * query.shape[2] ** -0.5).mT @ key
     # CUDA's autocast, under which stock trains, gives softmax an fp32 result.
-    shares = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32) if scores.requires_grad else None)
+    shares = scores.softmax(
+        -1, dtype=torch.promote_types(scores.dtype, torch.float32) if scores.requires_grad else None
+    )
     return value @ shares.to(value.dtype).mT
 
 
