@@ -25,6 +25,7 @@ from yolo11_kernels.launch import INTERPRETING, cdiv, on_device_of
 MAX_BATCH = 65535  # The grid's second axis.
 
 GREY = tl.constexpr(114)
+NOWHERE = tl.constexpr(-(2**31))
 # Coordinates past this, and NaN, are outside every canvas; int32 holds those within it.
 FAR = tl.constexpr(4194304.0)
 
@@ -49,26 +50,31 @@ def _split(coordinate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _find_taps(tiles: tl.tensor, column: tl.tensor, row: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
     """Where in the pool the canvas pixel at (column, row) and its three neighbours lie; negative for grey."""
-    upper_left = tl.full(column.shape, -1, tl.int64)
+    upper_left = tl.full(column.shape, NOWHERE, tl.int64)
     upper_right, lower_left, lower_right = upper_left, upper_left, upper_left
     for tile in tl.static_range(4):
         fields = tiles + 6 * tile
         pitch = tl.load(fields + 1).to(tl.int32)
         left, top = tl.load(fields + 2).to(tl.int32), tl.load(fields + 3).to(tl.int32)
-        right, bottom = tl.load(fields + 4).to(tl.int32), tl.load(fields + 5).to(tl.int32)
-        has_left, has_right = (column >= left) & (column < right), (column >= left - 1) & (column < right - 1)
-        has_upper, has_lower = (row >= top) & (row < bottom), (row >= top - 1) & (row < bottom - 1)
-        address = tl.load(fields) + ((row - top) * pitch + (column - left) * CHANNELS)
-        upper_left = tl.where(has_upper & has_left, address, upper_left)
-        upper_right = tl.where(has_upper & has_right, address + CHANNELS, upper_right)
-        lower_left = tl.where(has_lower & has_left, address + pitch, lower_left)
-        lower_right = tl.where(has_lower & has_right, address + (pitch + CHANNELS), lower_right)
-    return upper_left, upper_right, lower_left, lower_right
+        width = tl.maximum(tl.load(fields + 4).to(tl.int32) - left, 0).to(tl.uint32)
+        height = tl.maximum(tl.load(fields + 5).to(tl.int32) - top, 0).to(tl.uint32)
+        # Unsigned, one comparison checks both ends.
+        across, down = column - left, row - top
+        has_left, has_right = across.to(tl.uint32) < width, (across + 1).to(tl.uint32) < width
+        has_upper, has_lower = down.to(tl.uint32) < height, (down + 1).to(tl.uint32) < height
+        offset = down * pitch + across * CHANNELS
+        upper, lower = tl.load(fields) + offset, tl.load(fields) + (offset + pitch)
+        upper_left = tl.where(has_upper & has_left, upper, upper_left)
+        upper_right = tl.where(has_upper & has_right, upper, upper_right)
+        lower_left = tl.where(has_lower & has_left, lower, lower_left)
+        lower_right = tl.where(has_lower & has_right, lower, lower_right)
+    return upper_left, upper_right + CHANNELS, lower_left, lower_right + CHANNELS
 
 
 @triton.jit
 def _read(plane: tl.tensor, address: tl.tensor, last_pixel: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    return tl.load(plane + address, wanted & (address >= 0) & (address <= last_pixel), other=GREY).to(tl.float32)
+    in_pool = address.to(tl.uint64) <= last_pixel.to(tl.uint64)
+    return tl.load(plane + address, wanted & in_pool, other=GREY).to(tl.float32)
 
 
 @triton.jit
@@ -217,7 +223,7 @@ def render(
             CHANNELS=channels,
             ROWS=rows,
             COLUMNS=columns,
-            num_warps=8,
+            num_warps=4,
             # A fused multiply-add can tip a level's rounding, and HSV widens that. Without, the twin is bit-equal.
             enable_fp_fusion=False,
         )

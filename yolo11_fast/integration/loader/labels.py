@@ -29,7 +29,7 @@ def warp_labels(labels: Sequence[dict[str, Any]], geometry: Geometry, size: tupl
     """`labels` is the data set's own list."""
     tiles = np.flatnonzero(geometry.images != NO_IMAGE)
     used = [labels[image] for image in geometry.images.flat[tiles].tolist()]
-    tiles = np.repeat(tiles, [len(label["cls"]) for label in used])
+    tiles = np.repeat(tiles, np.array([len(label["cls"]) for label in used], np.int64))
     if not len(tiles):
         return LayerLabels(tiles, np.zeros(0), np.zeros((4, 0)), False)
     layers = tiles // 4

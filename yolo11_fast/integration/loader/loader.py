@@ -1,5 +1,6 @@
 """The loader: draws each batch, has workers prepare it, uploads what is new and renders it."""
 
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -14,7 +15,8 @@ from ultralytics.data.build import InfiniteDataLoader
 
 from yolo11_fast.integration.loader.draws import NO_IMAGE, Drawer, Draws, Window
 from yolo11_fast.integration.loader.images import expected_shapes
-from yolo11_fast.integration.loader.packer import PREFETCH, Order, Packer, Parcel
+from yolo11_fast.integration.loader.packer import PREFETCH, Order, Packer
+from yolo11_fast.integration.loader.parcel import Parcel
 from yolo11_fast.integration.loader.pool import Pool, ring_bytes, spare_bytes
 from yolo11_fast.integration.loader.probe import probe
 from yolo11_fast.integration.loader.settings import Settings, Snapshot, UnsupportedError, read_settings
@@ -70,6 +72,7 @@ class DeviceLoader:
         self._seed = torch.initial_seed()
         self._orders = _Orders()
         self._workers: DataLoader[Any] | None = None
+        self._worker_buffers: deque[Tensor] = deque(maxlen=(PREFETCH + 1) * self._worker_count)
         self._probed: tuple[Settings, Snapshot] | None = None
         self._pool_contents: tuple[Any, ...] = ()
         self._may_grow = self._kernel_unchecked = True
@@ -103,6 +106,7 @@ class DeviceLoader:
         if (iterator := getattr(self._workers, "_iterator", None)) is not None:
             iterator._shutdown_workers()
         self._workers = None
+        self._worker_buffers.clear()
 
     def _end_epoch(self) -> None:
         if self._epoch is not None:
@@ -176,7 +180,7 @@ class DeviceLoader:
                 if self._may_grow and pool.would_wrap(needed):
                     paused.append(draws)
                     return
-                missing = pool.place(needed).missing
+                missing = pool.place(needed)
                 yield Order(draws, pool.starts(draws.images), missing)
 
         while True:
@@ -184,8 +188,10 @@ class DeviceLoader:
             for parcel in workers:
                 if isinstance(parcel, UnsupportedError):
                     raise parcel
-                if parcel.pixels is not None:
-                    pool.upload(parcel.pixels)
+                if len(pixels := parcel.pixels()):
+                    pool.upload(pixels)
+                if parcel.worker_buffer is not None:
+                    self._worker_buffers.append(parcel.worker_buffer)
                 yield parcel
             if not paused:
                 return
@@ -202,7 +208,7 @@ class DeviceLoader:
     def _render(
         self, parcel: Parcel, pool: Pool, dtype: torch.dtype, memory_format: torch.memory_format
     ) -> RenderedBatch:
-        arrays = parcel.unpack(self.device)
+        arrays = parcel.arrays_on(self.device)
         recipes = (arrays.pop("tiles"), arrays.pop("layers"), arrays.pop("finishes"))
         arguments = (pool.pixels(), *recipes, parcel.shape, dtype, memory_format)
         images = _render_and_check(*arguments) if self._kernel_unchecked else render_batch(*arguments)

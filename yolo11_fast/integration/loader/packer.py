@@ -1,6 +1,5 @@
 """What a worker does for a batch: decode the images that the pool lacks, and work out the recipes and labels."""
 
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +9,13 @@ from torch.utils.data import Dataset, get_worker_info
 
 from yolo11_fast.integration.loader.draws import Draws, EffectSample
 from yolo11_fast.integration.loader.images import Shapes
+from yolo11_fast.integration.loader.parcel import Parcel, plan_sections
 from yolo11_fast.integration.loader.recipes import batch_size_in_pixels, build_recipes
 from yolo11_fast.integration.loader.settings import Settings, UnsupportedError, stages_of
 from yolo11_fast.integration.loader.stock import seeded, stand_in
 
 # Batches that each worker has in hand.
 PREFETCH = 2
-# Triton compiles anew for a pointer that is not aligned to this.
-_ALIGNMENT = 16
 
 
 class Order(NamedTuple):
@@ -26,48 +24,13 @@ class Order(NamedTuple):
     missing: np.ndarray
 
 
-@dataclass
-class Parcel:
-    """Two uploads at most: the new images, and every other array of the batch in one piece."""
-
-    pixels: Tensor | None
-    packed: Any  # Bytes travel through a pipe faster than a tensor of their own; `pin_memory` makes them one.
-    layout: dict[str, tuple[int, int, torch.dtype, tuple[int, ...]]]
-    shape: tuple[int, int, int]
-    finished_positions: list[int]
-    description: dict[str, tuple[Any, ...]]
-
-    def pin_memory(self) -> "Parcel":
-        """The DataLoader calls this in its own thread."""
-        pixels = None if self.pixels is None else self.pixels.pin_memory()
-        return replace(self, pixels=pixels, packed=torch.as_tensor(self.packed).pin_memory())
-
-    def unpack(self, device: torch.device) -> dict[str, Tensor]:
-        packed = torch.as_tensor(self.packed).to(device, non_blocking=True)
-        return {
-            name: packed[start:end].view(dtype).view(shape) for name, (start, end, dtype, shape) in self.layout.items()
-        }
-
-
-def _pack(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, Any]]:
-    layout, end = {}, 0
-    for name, array in arrays.items():
-        start = end + -end % _ALIGNMENT
-        end = start + array.nbytes
-        layout[name] = (start, end, getattr(torch, array.dtype.name), array.shape)
-    packed = np.zeros(end, np.uint8)
-    for array, (start, end, _, _) in zip(arrays.values(), layout.values(), strict=True):
-        packed[start:end] = array.ravel().view(np.uint8)
-    return packed, layout
-
-
 class Packer(Dataset[Parcel | UnsupportedError]):
     def __init__(self, dataset: Any, settings: Settings, shapes: Shapes) -> None:
         self.dataset, self.settings, self.shapes = dataset, settings, shapes
         self._random = np.random.RandomState()
         self._stock: Any = None
-        # Fresh shared memory costs a page fault every 4 KiB, a third of what decoding does. So buffers are reused,
-        # each only after the parcel in it has been taken.
+        # Fresh shared memory costs a page fault every 4 KiB, so buffers are reused: each only after the parcel in it
+        # has been taken.
         self._buffers = [torch.empty(0, dtype=torch.uint8) for _ in range(PREFETCH + 1)]
 
     def __getitem__(self, order: Order) -> Parcel | UnsupportedError:
@@ -93,9 +56,20 @@ class Packer(Dataset[Parcel | UnsupportedError]):
         )._asdict()
         if draws.effect_samples:
             arrays |= self._with_effects(draws, arrays, shape)
+
+        sections, pixels_start = plan_sections(arrays)
+        length = pixels_start + int(self.shapes.resized[order.missing].prod(1).sum()) * self.settings.channels
+        # A few kilobytes cross a pipe faster than a handle to shared memory does.
+        buffer = self._next_buffer(length) if len(order.missing) or draws.effect_samples else None
+        payload = np.empty(length, np.uint8) if buffer is None else buffer.numpy()
+        for name, section in sections.items():
+            payload[section.start : section.end] = arrays[name].ravel().view(np.uint8)
+        self._decode(order.missing, payload[pixels_start:])
         return Parcel(
-            self._decode(order.missing) if len(order.missing) else None,
-            *_pack(arrays),
+            payload=payload if buffer is None else buffer,
+            worker_buffer=buffer,
+            sections=sections,
+            pixels_start=pixels_start,
             shape=shape,
             finished_positions=[sample.position for sample in draws.effect_samples],
             description=self._describe(list(draws.leads), shape[1:]),
@@ -112,12 +86,9 @@ class Packer(Dataset[Parcel | UnsupportedError]):
         }
         return description | ({"rect_shape": (np.array(shape),) * len(leads)} if self.dataset.rect else {})
 
-    def _decode(self, indices: np.ndarray) -> Tensor:
-        extents, channels = self.shapes.resized[indices], self.settings.channels
-        pixels = self._next_buffer(int(extents.prod(1).sum()) * channels)
-        remaining = pixels.numpy()
-        for index, (width, height) in zip(indices.tolist(), extents.tolist(), strict=True):
-            image, shape = self.dataset.load_image(index)[0], (height, width, channels)
+    def _decode(self, indices: np.ndarray, remaining: np.ndarray) -> None:
+        for index, (width, height) in zip(indices.tolist(), self.shapes.resized[indices].tolist(), strict=True):
+            image, shape = self.dataset.load_image(index)[0], (height, width, self.settings.channels)
             if image.shape != shape or image.dtype != np.uint8:
                 raise UnsupportedError(
                     f"{self.dataset.im_files[index]} was read as {image.dtype} {image.shape}, "
@@ -125,12 +96,13 @@ class Packer(Dataset[Parcel | UnsupportedError]):
                 )
             remaining[: image.size].reshape(shape)[...] = image
             remaining = remaining[image.size :]
-        return pixels
 
     def _next_buffer(self, size: int) -> Tensor:
         buffer = self._buffers.pop(0)
         if len(buffer) < size:
             buffer = torch.empty(size + size // 8, dtype=torch.uint8)
+            if get_worker_info():
+                buffer.share_memory_()  # Left to the queue's thread, a full /dev/shm would hang the run.
         self._buffers.append(buffer)
         return buffer[:size]
 

@@ -1,7 +1,6 @@
 """Decoded images on the device, packed one after another: all of them, or the most recent ones in a ring."""
 
 from collections import deque
-from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -11,11 +10,6 @@ from torch import Tensor
 from yolo11_fast.integration.loader.settings import Settings
 
 _NOWHERE = -(2**62)
-
-
-class Placement(NamedTuple):
-    missing: np.ndarray  # The images to decode, and to upload in this order as one piece.
-    offset: int  # Where that piece goes.
 
 
 def ring_bytes(sizes: np.ndarray, settings: Settings, batch: int) -> int:
@@ -49,7 +43,7 @@ class Pool:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pixels = self._allocate(capacity, device)
         self._positions, self._head = np.full(len(sizes), _NOWHERE), 0
-        self._awaited: deque[Placement] = deque()
+        self._awaited: deque[tuple[np.ndarray, int]] = deque()
         self._uploading = False
 
     @property
@@ -63,25 +57,27 @@ class Pool:
     def would_wrap(self, needed: np.ndarray) -> bool:
         return not self.is_whole and self._head % self.capacity + self.sizes[needed].sum() >= self.capacity
 
-    def place(self, needed: np.ndarray) -> Placement:
-        """Make room for those of the distinct images `needed` that will not be here at their batch's turn."""
+    def place(self, needed: np.ndarray) -> np.ndarray:
+        """Make room for those of the distinct images `needed` that will not be here at their batch's turn.
+
+        Return them. They are to be uploaded in that order, as one piece.
+        """
         if self.would_wrap(needed):
             self._head += -self._head % self.capacity
         oldest_intact = 0 if self.is_whole else self._head + self.sizes[needed].sum() - self.capacity
         missing = needed[self._positions[needed] < oldest_intact]
-        placement = Placement(missing, self._head % self.capacity)
         if len(missing):
+            self._awaited.append((missing, self._head % self.capacity))
             ends = self._head + np.cumsum(self.sizes[missing])
             self._positions[missing], self._head = ends - self.sizes[missing], int(ends[-1])
-            self._awaited.append(placement)
-        return placement
+        return missing
 
     def starts(self, images: np.ndarray) -> np.ndarray:
         return self._positions[images] % self.capacity
 
     def upload(self, pixels: Tensor) -> None:
         """Fill the oldest placement. This follows the renders queued so far, and overlaps whatever is queued next."""
-        offset = self._awaited.popleft().offset
+        _, offset = self._awaited.popleft()
         target = self._pixels[offset : offset + len(pixels)]
         if self._stream is None:
             target.copy_(pixels)

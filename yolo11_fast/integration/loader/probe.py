@@ -4,7 +4,6 @@ Types alone would miss a fork that edits a transform in place, and a change upst
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import cv2
@@ -15,38 +14,44 @@ from torch import Tensor
 from yolo11_fast.integration.loader.draws import Drawer, Window
 from yolo11_fast.integration.loader.recipes import batch_size_in_pixels, build_recipes
 from yolo11_fast.integration.loader.settings import UnsupportedError, has_polygons, read_settings, stages_of
-from yolo11_fast.integration.loader.stock import next_draws, seeded, stand_in
+from yolo11_fast.integration.loader.stock import draws_at_random, has_drawn_like, seeded, stand_in
 from yolo11_fast.reference.render_batch import render_batch
 
 BATCH_KEYS = {"img", "batch_idx", "cls", "bboxes", "im_file", "ori_shape", "resized_shape", "ratio_pad"}
 # OpenCV's builds round a warp and HSV each in their own way, and a hue that tips moves a pixel by several levels.
-CLOSE_LEVELS, MOST_FAR_SHARE = 2, 0.05
+# On the probe's images, OpenCV 4.10 puts under 2% of the values further off than this; a cubic warp puts 13%.
+CLOSE_LEVELS, MOST_FAR_SHARE = 4, 0.05
 CLOSE_PIXELS = 0.05
-# Width, height and number of labels. Few labels leave cutmix room; many try the thresholds of the filter.
-_SCENES = ((1, 0.75, 1), (0.6, 1, 0), (1, 1, 2), (1, 0.5, 40), (0.8, 1, 1))
+# Width, height, number of labels, and how far past the image they spread. Few labels leave cutmix room; many, of
+# which the frame cuts some under any warp, try the thresholds of the filter.
+_SCENES = ((1, 0.75, 1, -0.3), (0.6, 1, 0, 0), (1, 1, 2, -0.3), (1, 0.9, 300, 0.25), (0.8, 1, 1, -0.3))
+_LEADS = (0, 3, 2, 3)
 
 
 def probe(dataset: Any, device: torch.device) -> None:
     """Raise UnsupportedError unless the recipes give what `dataset` gives."""
-    with seeded(0, 0):
-        untouched = next_draws()
-    with seeded(0, 0):
-        dataset.load_image(0)
-        if next_draws() != untouched:
-            raise UnsupportedError("the data set reads its images at random, so they cannot be kept")
+    if draws_at_random(lambda: dataset.load_image(0)):
+        raise UnsupportedError("the data set reads its images at random, so they cannot be kept")
     try:
-        clone = _with_made_up_images(dataset)
-        stages = stages_of(clone)
-        uncertain = [stage for stage in stages if 0 < getattr(stage, "p", 0) < 1]
-        for seed, chance in enumerate((1.0, 0.5, 0.0)):
-            for stage in uncertain:
-                stage.p = chance
-            if difference := _difference(clone, [0, 3, 2], seed, device):
-                raise UnsupportedError(f"the data set or a transform was edited: on a probe, its {difference} differ")
+        # A label within rounding of a threshold can fall on either side; once nudged, it does not.
+        difference = _first_difference(dataset, 1.0, device) and _first_difference(dataset, 0.99, device)
     except (UnsupportedError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Edited code can fail on made-up images in any way.
         raise UnsupportedError(f"the transforms could not be probed ({type(error).__name__}: {error})") from error
+    if difference:
+        raise UnsupportedError(f"the data set or a transform was edited: on a probe, its {difference} differ")
+
+
+def _first_difference(dataset: Any, label_scale: float, device: torch.device) -> str | None:
+    clone = _with_made_up_images(dataset, label_scale)
+    uncertain = [stage for stage in stages_of(clone) if 0 < getattr(stage, "p", 0) < 1]
+    for seed, chance in enumerate((1.0, 0.5, 0.0)):
+        for stage in uncertain:
+            stage.p = chance
+        if difference := _difference(clone, _LEADS, seed, device):
+            return difference
+    return None
 
 
 def _difference(dataset: Any, leads: Sequence[int], seed: int, device: torch.device) -> str | None:
@@ -72,8 +77,7 @@ def both_batches(
     settings, everything = read_settings(dataset), range(len(dataset))
     images = [dataset.load_image(index)[0] for index in everything]
     dataset.buffer = list(everything)
-    # Without effects to draw, every sample is rendered.
-    drawer = Drawer(replace(settings, effects=()), len(dataset), Window(len(dataset), everything), seed)
+    drawer = Drawer(settings, len(dataset), Window(len(dataset), everything), seed)
     draws, random = drawer.draw(leads), np.random.RandomState()
     size = batch_size_in_pixels(dataset, leads, settings)
     recipes = build_recipes(
@@ -86,24 +90,27 @@ def both_batches(
         random=random,
     )
     ours = {name: torch.from_numpy(array) for name, array in recipes._asdict().items()}
-    pool = torch.from_numpy(np.concatenate([image.ravel() for image in images]))
-    arguments = [tensor.to(device) for tensor in (pool, ours["tiles"], ours["layers"], ours["finishes"])]
-    ours["img"] = render_batch(*arguments, (settings.channels, size[1], size[0]), torch.uint8).cpu()
+    pool = torch.from_numpy(np.concatenate([image.ravel() for image in images])).to(device)
+    tiles, layers, finishes = (ours.pop(name).to(device) for name in ("tiles", "layers", "finishes"))
+    ours["img"] = render_batch(pool, tiles, layers, finishes, (settings.channels, size[1], size[0]), torch.uint8).cpu()
     with seeded(seed, draws.seed):
         stock = dataset.collate_fn([dataset[lead] for lead in leads])
-        return ours, stock, next_draws() == (drawer.stream.random(), random.random_sample())
+        return ours, stock, has_drawn_like(drawer.stream, random)
 
 
-def _with_made_up_images(dataset: Any) -> Any:
+def _with_made_up_images(dataset: Any, label_scale: float) -> Any:
     clone, random = stand_in(dataset), np.random.default_rng(0)
     polygons, images = has_polygons(dataset), []
     clone.labels = []
-    for width_share, height_share, count in _SCENES:
-        width, height = round(width_share * dataset.imgsz), round(height_share * dataset.imgsz)
+    for width_share, height_share, count, overhang in _SCENES:
+        # An odd side centres on half a pixel, where an unwarped image is all ties for rounding.
+        width, height = (2 * round(share * dataset.imgsz / 2) for share in (width_share, height_share))
         coarse = random.integers(0, 256, (dataset.channels, height // 8 + 1, width // 8 + 1), dtype=np.uint8)
         images.append(np.stack([cv2.resize(plane, (width, height)) for plane in coarse], axis=-1))
-        reaches = np.exp(random.uniform(np.log(0.7 / dataset.imgsz if count > 2 else 0.1), np.log(0.3), (count, 1, 2)))
-        outlines = random.uniform(reaches, 1 - reaches) + reaches * random.uniform(-1, 1, (count, 5, 2))
+        least_reach = 0.7 / dataset.imgsz if overhang > 0 else 0.1
+        reaches = np.exp(random.uniform(np.log(least_reach), np.log(0.3), (count, 1, 2)))
+        centres = random.uniform(-overhang, 1 + overhang, (count, 1, 2))
+        outlines = centres + label_scale * reaches * random.uniform(-1, 1, (count, 5, 2))
         low, high = outlines.min(1), outlines.max(1)
         made_up = {
             "cls": np.arange(count, dtype=np.float32)[:, None],

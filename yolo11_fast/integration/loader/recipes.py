@@ -105,7 +105,10 @@ def _cut_in(
     size: tuple[int, int],
     random: np.random.RandomState,
 ) -> np.ndarray:
-    """Cutmix. Return the area, which is empty unless one hides no label and brings some; clip and drop those brought."""
+    """Cutmix: return an area that hides no label and brings some, or an empty one.
+
+    The labels of the cutmix layer are clipped to it in place, and `kept` is cleared for those that stay out.
+    """
     base = sample * settings.layer_count
     first, first_brought, end = np.searchsorted(labels.layers, [base, base + _CUTMIX_LAYER, base + _CUTMIX_LAYER + 1])
     own, brought = labels.boxes[:, first:first_brought].T, labels.boxes[:, first_brought:end].T

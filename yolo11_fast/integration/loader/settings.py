@@ -132,7 +132,7 @@ def _effect_chances(albumentations: Any) -> tuple[float, ...]:
         return ()
     if albumentations.contains_spatial:
         raise UnsupportedError("an Albumentations transform moves pixels")
-    if type(compose).__name__ != "Compose" or compose.p != 1:
+    if not type(compose).__name__.endswith("Compose") or compose.p != 1:
         raise UnsupportedError("the Albumentations transforms are not a plain list")
     chances = tuple(effect.p for effect in compose.transforms)
     if (share := albumentations.p * (1 - prod(1 - chance for chance in chances))) > MOST_EFFECT_SHARE:

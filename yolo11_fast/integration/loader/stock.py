@@ -2,11 +2,12 @@
 
 import copy
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from yolo11_fast.integration.loader.settings import stages_of
 
@@ -17,19 +18,33 @@ def seeded(python_seed: int, numpy_seed: int) -> Iterator[None]:
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     try:
-        yield
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
-def next_draws() -> tuple[float, float]:
-    """Two blocks with the same seeds end with the same values here only if they drew equally often."""
-    return random.random(), np.random.random_sample()
+def has_drawn_like(python_stream: random.Random, numpy_stream: np.random.RandomState) -> bool:
+    """At the end of a `seeded` block: whether it drew as often as these streams did, and nothing from torch."""
+    return (
+        random.random() == python_stream.random()
+        and np.random.random_sample() == numpy_stream.random_sample()
+        and torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
+    )
 
 
-class ChosenEffects:
-    """Stands in for Albumentations' list of effects: applies those chosen, and no others."""
+def draws_at_random(function: Callable[[], object]) -> bool:
+    with seeded(0, 0):
+        function()
+        return not has_drawn_like(random.Random(0), np.random.RandomState(0))
+
+
+class ChosenCompose:
+    """Stands in for Albumentations' list of effects: it draws none, and applies those chosen for it."""
+
+    p, transforms = 1.0, ()
 
     def __init__(self, effects: Sequence[Any]) -> None:
         self.effects = effects
@@ -49,6 +64,6 @@ def stand_in(dataset: Any) -> Any:
     clone.load_image = dataset.load_image
     replacements = {id(dataset): clone}
     if (compose := stages_of(dataset).albumentations.transform) is not None:
-        replacements[id(compose)] = ChosenEffects(compose.transforms)
+        replacements[id(compose)] = ChosenCompose(compose.transforms)
     clone.transforms = copy.deepcopy(dataset.transforms, replacements)
     return clone

@@ -13,7 +13,7 @@ from ultralytics.models.yolo.detect import DetectionTrainer
 
 from yolo11_fast.integration.loader.loader import DeviceLoader, RenderedBatch
 from yolo11_fast.integration.loader.settings import UnsupportedError
-from yolo11_fast.integration.loader.stock import next_draws, seeded
+from yolo11_fast.integration.loader.stock import draws_at_random
 from yolo11_fast.integration.notes import logger, note, notes_of
 
 if TYPE_CHECKING:
@@ -49,9 +49,9 @@ class DeviceLoading(_Trainer):
     _pool_may_grow = True
     _batch_of_loader: int
 
-    def get_dataloader(self, dataset_path: Any, batch_size: int = 16, rank: int = 0, mode: str = "train") -> Any:
-        loader = super().get_dataloader(dataset_path, batch_size, rank, mode)
-        if mode != "train":
+    def get_dataloader(self, *arguments: Any, **options: Any) -> Any:
+        loader = super().get_dataloader(*arguments, **options)
+        if options.get("mode") != "train":
             return loader
         try:
             ours = DeviceLoader(loader, self.device, step_growth=self._step_growth())
@@ -116,7 +116,9 @@ class DeviceLoading(_Trainer):
             if not self.args.multi_scale:
                 self._probe_preprocess()
             dtype = torch.uint8 if self.args.multi_scale else self._image_dtype()
-            for batch in ours.epoch(self.epoch, dtype, self._image_layout()):
+            # An epoch that is repeated after a NaN must not meet the same batches again.
+            number = self.epoch + self.nan_recovery_attempts * self.epochs
+            for batch in ours.epoch(number, dtype, self._image_layout()):
                 served += 1
                 yield batch
             return
@@ -173,13 +175,11 @@ class DeviceLoading(_Trainer):
         levels = torch.arange(2 * self.data["channels"] * 32 * 32).view(2, -1, 32, 32).remainder(251).byte()
         labels = {"batch_idx": torch.tensor([0.0, 1.0]), "cls": torch.zeros(2, 1), "bboxes": torch.full((2, 4), 0.5)}
         expected = {"img": levels / 255, **labels}
-        with seeded(0, 0):
-            untouched = next_draws()
+        preprocess = partial(super().preprocess_batch, {"img": levels, **copy.deepcopy(labels)})
         try:
-            with seeded(0, 0):
-                result = super().preprocess_batch({"img": levels, **copy.deepcopy(labels)})
-                torch.testing.assert_close(result, expected, check_device=False)
-                is_plain = next_draws() == untouched
+            is_plain = not draws_at_random(
+                lambda: torch.testing.assert_close(preprocess(), expected, check_device=False)
+            )
         except torch.OutOfMemoryError:
             raise
         except Exception:  # A mismatch, or edited code that fails on a made-up batch.

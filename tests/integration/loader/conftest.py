@@ -1,0 +1,31 @@
+import pytest
+from ultralytics.data.base import BaseDataset
+
+from yolo11_fast.ops import dispatch
+from yolo11_fast.verify.shapes_dataset import generate_dataset
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """The folder of a data set of 60 images: at batch 2, more than the ring holds."""
+    return generate_dataset(tmp_path_factory.mktemp("sixty"), train=60, val=2, size=80).parent
+
+
+@pytest.fixture
+def twins():
+    with dispatch.twins():
+        yield
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The indices of the training images that this process reads."""
+    indices, load_image = [], BaseDataset.load_image
+
+    def counted(dataset, index):
+        if dataset.augment:
+            indices.append(index)
+        return load_image(dataset, index)
+
+    monkeypatch.setattr(BaseDataset, "load_image", counted)
+    return indices

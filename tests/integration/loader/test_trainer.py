@@ -1,0 +1,244 @@
+"""The device loader in Ultralytics' training loop."""
+
+import multiprocessing
+import os
+import signal
+from collections import Counter
+
+import pytest
+import torch
+from ultralytics.models.yolo.detect import DetectionTrainer
+
+from tests.integration.loader.support import TENSORS, assert_same_batches
+from tests.support import SMALL, train_arguments
+from yolo11_fast.integration.loader import DeviceLoading
+from yolo11_fast.integration.loader import loader as loader_module
+from yolo11_fast.integration.loader.loader import RenderedBatch
+from yolo11_fast.integration.loader.pool import Pool
+from yolo11_fast.integration.loader.trainer import device_loader_of
+from yolo11_fast.integration.notes import notes_of
+from yolo11_fast.ops import dispatch
+
+
+@pytest.fixture
+def trainer_for(data, tmp_path):
+    """Trainers whose `seen` lists each epoch's batches as the network got them."""
+
+    def build(base=DetectionTrainer, **overrides):
+        arguments = train_arguments(overrides.pop("data", data), tmp_path, **{"val": False, **overrides})
+        trainer = type("Trainer", (DeviceLoading, base), {})(overrides={"model": SMALL, **arguments})
+        trainer.seen = []
+
+        def watch(_):
+            trainer.model.register_forward_pre_hook(record)
+
+        def record(model, inputs):
+            if model is trainer.model:
+                trainer.seen[-1].append(inputs[0])
+
+        trainer.add_callback("on_train_start", watch)
+        trainer.add_callback("on_train_epoch_start", lambda _: trainer.seen.append([]))
+        return trainer
+
+    return build
+
+
+def served_by_ours(trainer):
+    return [[isinstance(batch, RenderedBatch) for batch in epoch] for epoch in trainer.seen]
+
+
+def at_batch(trainer, number, action):
+    """Run `action` once, inside the step of the run's batch `number`."""
+    steps = Counter()
+
+    def count(*_):
+        steps["taken"] += 1
+        if steps["taken"] == number + 1:
+            action()
+
+    trainer.add_callback("on_train_start", lambda _: trainer.model.register_forward_pre_hook(count))
+
+
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def test_trains_on_the_kernel_with_plots_and_closes_the_mosaic(trainer_for, device):
+    trainer = trainer_for(epochs=2, close_mosaic=1, plots=True, device=str(device), scale=0.0, translate=0.0)
+    trainer.plot_training_labels = trainer.plot_metrics = lambda: None
+    trainer.add_callback("on_train_start", lambda _: setattr(trainer.validator.args, "plots", False))
+    trainer.add_callback("on_fit_epoch_end", lambda _: setattr(trainer.args, "plots", False))
+    trainer.train()
+    assert notes_of(trainer)["loader"] is None
+    assert dispatch.calls["render_batch", dispatch.KERNEL] == 4
+    assert (trainer.save_dir / "train_batch0.jpg").exists()
+    labels = sum(len(label["cls"]) for label in trainer.train_loader.dataset.labels)
+    with_mosaic, without = (sum(len(batch["cls"]) for batch in epoch) for epoch in trainer.seen)
+    assert with_mosaic != labels == without
+    assert device_loader_of(trainer).pool is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("amp", "dtype"), [(False, torch.float32), ("bf16", torch.bfloat16)])
+def test_images_come_in_the_networks_dtype_and_layout(trainer_for, device, amp, dtype):
+    trainer = trainer_for(device=str(device), amp=amp, workers=2)
+    trainer.train()
+    batch = trainer.seen[0][0]
+    assert batch["img"].dtype == dtype
+    assert batch["img"].is_contiguous(memory_format=torch.channels_last)
+    assert {batch[name].device for name in TENSORS} == {device}
+
+
+def test_plain_cpu_keeps_stocks_loader(trainer_for, monkeypatch):
+    monkeypatch.setattr(dispatch, "INTERPRETING", False)
+    trainer = trainer_for()
+    trainer.train()
+    assert served_by_ours(trainer) == [[False, False]]
+    assert "kernels need an NVIDIA GPU" in notes_of(trainer)["loader"]
+
+
+@pytest.mark.usefixtures("twins")
+class TestOnTwins:
+    def test_an_interrupted_run_leaves_nothing_behind_and_resumes_on_the_same_batches(self, trainer_for):
+        whole = trainer_for(epochs=3, close_mosaic=1)
+        whole.train()
+        interrupted = trainer_for(epochs=3, close_mosaic=1)
+        interrupted.args.workers = 2  # On CPU the trainer has set it to 0.
+        at_batch(interrupted, 3, lambda: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            interrupted.train()
+        assert not multiprocessing.active_children()
+        resumed = trainer_for(resume=str(interrupted.last), model=str(interrupted.last), epochs=3)
+        resumed.train()
+        for ours, expected in zip(interrupted.seen[:1] + resumed.seen, whole.seen, strict=True):
+            assert_same_batches(ours, expected)
+
+    def test_a_worker_that_dies_ends_the_run(self, trainer_for):
+        trainer = trainer_for(epochs=50)
+        trainer.args.workers = 1
+        at_batch(
+            trainer, 2, lambda: os.kill(device_loader_of(trainer)._workers._iterator._workers[0].pid, signal.SIGKILL)
+        )
+        with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"):
+            trainer.train()
+        assert torch.load(trainer.last, weights_only=False)["epoch"] >= 0
+
+    def test_multi_scale(self, trainer_for):
+        trainer = trainer_for(multi_scale=0.5, imgsz=128, batch=2)
+        trainer.train()
+        images = [batch["img"] for batch in trainer.seen[0]]
+        assert served_by_ours(trainer) == [[True] * 4]
+        assert len({image.shape for image in images}) > 1
+        assert all(image.dtype == torch.float32 and 0.4 < image.max() <= 1.001 for image in images)
+
+    def test_a_callback_that_looks_into_the_loader_gets_stocks_batch(self, trainer_for):
+        trainer, looks = trainer_for(), []
+        for event in ("on_train_epoch_start", "on_train_batch_end"):
+            trainer.add_callback(event, lambda _: looks.append(next(iter(trainer.train_loader))["img"].dtype))
+        trainer.train()
+        assert looks == [torch.uint8] * 3
+        assert served_by_ours(trainer) == [[True, True]]
+
+    def test_a_transform_that_a_callback_adds_is_applied(self, trainer_for, caplog):
+        def add_blackout(trainer):
+            trainer.train_loader.dataset.transforms.append(lambda labels: labels | {"img": labels["img"] * 0})
+
+        trainer = trainer_for(epochs=2)
+        trainer.add_callback("on_train_epoch_end", add_blackout)
+        trainer.train()
+        assert served_by_ours(trainer) == [[True, True], [False, False]]
+        assert not any(batch["img"].any() for batch in trainer.seen[1])
+        assert "not stock's list" in notes_of(trainer)["loader"]
+        assert "loader runs as stock" in caplog.text
+
+    def test_ones_own_get_dataloader_and_build_dataset_are_used(self, trainer_for):
+        class Own(DetectionTrainer):
+            def build_dataset(self, img_path, mode="train", batch=None):
+                dataset = super().build_dataset(img_path, mode, batch)
+                for label in dataset.labels:
+                    label["cls"][:] = 2
+                return dataset
+
+            def get_dataloader(self, dataset_path, batch_size, rank, mode):
+                return super().get_dataloader(dataset_path, 3, rank, mode)
+
+        trainer = trainer_for(Own)
+        trainer.train()
+        assert served_by_ours(trainer) == [[True] * 3]
+        assert all((batch["cls"] == 2).all() for batch in trainer.seen[0])
+
+    @pytest.mark.parametrize("where", ["subclass", "instance", "fork"])
+    def test_ones_own_preprocess_batch_is_used(self, trainer_for, monkeypatch, where):
+        def centred(self, batch):
+            return batch | {"img": batch["img"] / 255 - 1}
+
+        if where == "fork":
+            monkeypatch.setattr(DetectionTrainer, "preprocess_batch", centred)
+        trainer = trainer_for(
+            type("Own", (DetectionTrainer,), {"preprocess_batch": centred} if where == "subclass" else {})
+        )
+        if where == "instance":
+            trainer.add_callback(
+                "on_train_start", lambda _: setattr(trainer, "preprocess_batch", centred.__get__(trainer))
+            )
+        trainer.train()
+        assert all(-0.9 < batch["img"].mean() < 0 for batch in trainer.seen[0])
+        assert "preprocess_batch" in notes_of(trainer)["loader"]
+
+    @pytest.mark.parametrize(
+        ("owner", "name", "fault", "reason"),
+        [
+            (loader_module, "render_batch", lambda *_: 1 / 0, "kernel failed here (ZeroDivisionError"),
+            (loader_module, "render_batch", lambda *_: torch.zeros(4, 3, 64, 64), "disagrees with its twin"),
+            (Pool, "_allocate", run_out_of_memory, "no memory to spare"),
+        ],
+    )
+    def test_stock_takes_over_from_a_fault_at_the_start(self, trainer_for, monkeypatch, owner, name, fault, reason):
+        monkeypatch.setattr(owner, name, fault)
+        trainer = trainer_for()
+        trainer.train()
+        assert served_by_ours(trainer) == [[False, False]]
+        assert reason in notes_of(trainer)["loader"]
+
+    def test_stock_takes_over_in_the_middle_of_an_epoch(self, trainer_for, monkeypatch):
+        trainer = trainer_for(batch=2, epochs=2)
+        at_batch(trainer, 0, lambda: monkeypatch.setattr(loader_module, "render_batch", run_out_of_memory))
+        trainer.train()
+        assert served_by_ours(trainer) == [[True, False, False, False], [False] * 4]
+        assert len({file for batch in trainer.seen[1] for file in batch["im_file"]}) == 8
+
+    @pytest.mark.parametrize(("failing_batch", "final_batch"), [(0, 1), (20, 2)], ids=["ring", "grown"])
+    def test_running_out_of_memory_costs_a_grown_pool_before_it_costs_batch(
+        self, trainer_for, shapes, failing_batch, final_batch
+    ):
+        trainer, pools = trainer_for(data=shapes / "data.yaml", batch=2), []
+        at_batch(trainer, failing_batch, run_out_of_memory)
+        trainer.add_callback("on_train_epoch_end", lambda _: pools.append(device_loader_of(trainer).pool.is_whole))
+        trainer.train()
+        assert trainer.batch_size == final_batch
+        assert pools == [failing_batch == 0]
+        assert served_by_ours(trainer)[-1] == [True] * (60 // final_batch)
+
+    def test_validation_that_runs_out_of_memory_gets_the_pools(self, trainer_for, shapes):
+        trainer, pools = trainer_for(data=shapes / "data.yaml", batch=2), []
+
+        def needs_the_pools_memory(_):
+            pools.append(device_loader_of(trainer).pool is not None)
+            if pools[-1]:
+                run_out_of_memory()
+
+        trainer.add_callback("on_val_start", needs_the_pools_memory)
+        trainer.train()
+        assert pools == [True, False, False]
+
+    def test_an_epoch_repeated_after_a_nan_has_other_batches(self, trainer_for):
+        def spoil_once(trainer):
+            if len(trainer.seen) == 2:
+                trainer.loss = torch.tensor(torch.nan)
+                trainer.save_model = lambda: False  # Recovery copies this test's hook into what is saved.
+
+        trainer = trainer_for(epochs=2)
+        trainer.add_callback("on_train_epoch_end", spoil_once)
+        trainer.train()
+        assert served_by_ours(trainer) == [[True, True]] * 3
+        assert not torch.equal(trainer.seen[1][0]["img"], trainer.seen[2][0]["img"])
