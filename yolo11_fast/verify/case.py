@@ -34,6 +34,8 @@ class Case:
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     # The op makes choices at thresholds, so float64 is no oracle: compare with the twin in the same dtype.
     discrete: bool = False
+    # Given the inputs, replacements for some of them that leave no such choice hanging on a rounding.
+    settle: Callable[[Inputs], Inputs] | None = None
     # Whether this row is compiled for every GPU by the tests, and which of its kernels must then show what.
     compiled: bool = False
     tensor_cores: tuple[str, ...] = ()

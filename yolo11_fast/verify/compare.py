@@ -15,9 +15,10 @@ def error_ratios(
 ) -> dict[str, float]:
     """For each output, gradient and input: the kernel's error as a share of what the tolerance rule allows."""
     with dispatch.strict():
-        ours = observe(fused or case.fused, case.inputs(dtype, device))
-    peer = observe(case.twin, case.inputs(dtype, device))
-    exact = peer if case.discrete else observe(case.twin, widened(case.inputs(dtype, device)))
+        settled = case.settle(case.inputs(dtype, device)) if case.settle else {}
+        ours = observe(fused or case.fused, case.inputs(dtype, device) | settled)
+    peer = observe(case.twin, case.inputs(dtype, device) | settled)
+    exact = peer if case.discrete else observe(case.twin, widened(case.inputs(dtype, device) | settled))
     if ours.keys() != exact.keys():
         raise AssertionError(f"{case.id}: the op gave {list(ours)}, and its twin {list(exact)}")
     return {name: error_ratio(ours[name], peer[name], exact[name]) for name in exact}
