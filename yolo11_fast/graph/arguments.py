@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from yolo11_fast.graph.pool import device_obstacle
-from yolo11_fast.graph.tensors import PLAIN, copy_all, tensors_in
+from yolo11_fast.graph.tensors import PLAIN, copy_all, layout, tensors_in
 from yolo11_fast.ops import dispatch
 
 
@@ -48,21 +48,19 @@ class Call:
 
     def signature(self) -> Hashable:
         """Equal for calls that launch the same kernels."""
-        described = tuple(
-            (type(leaf), leaf)
-            if not isinstance(leaf, Tensor)
-            else (leaf.dtype, leaf.shape[1:])
-            if index in self.fillers
-            else (leaf.dtype, leaf.shape, leaf.stride())
-            for index, leaf in enumerate(self.leaves)
-        )
         modes = (
             autocast_dtype(self.device),
             torch.is_inference_mode_enabled(),
             torch.are_deterministic_algorithms_enabled(),
             *map(dispatch.is_on, ("stock", "twins", "strict")),
         )
-        return self.device, modes, tuple(self.paths), described
+        return self.device, modes, tuple(self.paths), tuple(map(self._describe, range(len(self.leaves))))
+
+    def _describe(self, index: int) -> Hashable:
+        leaf = self.leaves[index]
+        if not isinstance(leaf, Tensor):
+            return type(leaf), leaf
+        return (leaf.dtype, leaf.shape[1:]) if index in self.fillers else (leaf.dtype, leaf.shape, layout(leaf))
 
     def run(self, function: Callable[..., Any], leaves: list[Any] | None = None) -> Any:
         """Call `function` on these arguments, or on `leaves` in their structure, as a graph would hold it."""

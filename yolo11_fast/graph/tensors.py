@@ -11,12 +11,16 @@ from torch import Tensor
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
+def layout(tensor: Tensor) -> tuple[int, ...]:
+    """The strides that matter: a dimension of size 1 may have any."""
+    if 1 not in tensor.shape:
+        return tensor.stride()
+    return tuple([stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size != 1])
+
+
 def same_layout(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors of one shape are laid out alike, as the multi-tensor kernels need."""
-    return first.stride() == second.stride() or all(
-        size == 1 or left == right
-        for size, left, right in zip(first.shape, first.stride(), second.stride(), strict=True)
-    )
+    return first.stride() == second.stride() or layout(first) == layout(second)
 
 
 @torch.no_grad()
