@@ -114,7 +114,7 @@ def match_detections(
                 label_count,
                 threshold_count,
                 THRESHOLDS=next_power_of_2(threshold_count),
-                DETECTIONS=64,
+                DETECTIONS=32,
                 LABELS=32,
                 SCAN=1024,
                 num_warps=4,

@@ -57,6 +57,7 @@ def non_max_suppression(
     tiles, constants = tiling(shapes, 16, classes)
     score_maps = describe_maps(scores)
     source = Scores(
+        levels,
         score_maps,
         wanted,
         limits.conf_thres,
@@ -64,10 +65,14 @@ def non_max_suppression(
         classes=tl.constexpr(classes),
         class_block=tl.constexpr(constants["CLASS_BLOCK"]),
     )
-    listing = (levels, source, lists, counts, capacity, list_stride)
+    listing = (source, lists, counts, capacity, list_stride)
     with on_device_of(rows):
         list_candidates[(batch * tiles,)](
-            *listing, MULTI_LABEL=limits.multi_label, TILE=constants["TILE"], num_warps=constants["num_warps"]
+            *listing,
+            MULTI_LABEL=limits.multi_label,
+            TILE=constants["TILE"],
+            num_warps=constants["num_warps"],
+            maxnreg=96,  # Left to itself, the assembler for sm_100 spills to reach 80.
         )
         if limits.multi_label and capacity < anchors * classes:
             refill_overflowed[(batch,)](*listing, limits.max_nms, num_warps=IMAGE_WARPS)

@@ -7,12 +7,15 @@ import triton
 import triton.language as tl
 
 from yolo11_kernels.levels import Levels, Maps, Place, anchor_count, load_channels, locate_anchors, locate_tile
-from yolo11_kernels.non_max_suppression.keys import ABOVE_ALL, append, collect, find_floor, key_of, pair_of
+from yolo11_kernels.non_max_suppression.keys import ABOVE_ALL, collect, find_floor, key_of, pair_of
 
 REFILL_ANCHORS = tl.constexpr(256)
 
 
 class Scores(NamedTuple):
+    """A constant must come last: Triton 3.6 loses those of an inner tuple unless one of the outer follows it."""
+
+    levels: Levels
     maps: Maps
     wanted: torch.Tensor | None  # A flag for each class.
     threshold: float
@@ -40,20 +43,27 @@ def _keys_of_wanted_classes(scores: Scores, place: Place, first_class: tl.tensor
     if scores.wanted is not None:
         classes = first_class + tl.arange(0, scores.class_block)
         keys = tl.where(tl.load(scores.wanted + classes, mask=classes < scores.classes, other=0)[None, :], keys, 0)
-    return tl.reshape(keys, [keys.numel], can_reorder=True)
+    return keys
 
 
 @triton.jit
 def _enlist(listed: tl.tensor, count: tl.tensor, capacity: tl.tensor, keys: tl.tensor) -> None:
-    """`count` runs on past `capacity`, which is how an overflow shows."""
-    found = tl.sum((keys > 0).to(tl.int32))
+    """Append (anchors, classes) keys. `count` runs on past `capacity`, which is how an overflow shows."""
+    of_anchor = tl.sum((keys > 0).to(tl.int32), 1)
+    found = tl.sum(of_anchor)
     if found > 0:
-        append(listed, tl.atomic_add(count, found, sem="relaxed"), capacity, keys, keys > 0)
+        first = tl.atomic_add(count, found, sem="relaxed")
+        if first + found <= capacity:
+            slot = first + tl.cumsum(of_anchor, 0) - of_anchor
+            # Few pass, so one key of each anchor at a time is cheaper than a scatter of the whole tile.
+            for turn in range(tl.max(of_anchor)):
+                best = tl.max(keys, 1)
+                tl.store(listed + slot + turn, best, mask=best > 0)
+                keys = tl.where(keys == best[:, None], 0, keys)
 
 
 @triton.jit(do_not_specialize=["capacity", "list_stride"])
 def list_candidates(
-    levels: Levels,
     scores: Scores,
     lists: tl.tensor,
     counts: tl.tensor,
@@ -63,7 +73,7 @@ def list_candidates(
     TILE: tl.constexpr,
 ) -> None:
     """A program owns a tile of anchors of one image."""
-    place = locate_tile(levels, TILE)
+    place = locate_tile(scores.levels, TILE)
     listed, count = lists + place.image * list_stride, counts + place.image
     if MULTI_LABEL:
         for first_class in range(0, scores.classes, scores.class_block):
@@ -75,7 +85,7 @@ def list_candidates(
         best = tl.max(leaders, 1)
         if scores.wanted is not None:
             best = tl.where(tl.load(scores.wanted + pair_of(best) % scores.classes, mask=best > 0, other=0), best, 0)
-        _enlist(listed, count, capacity, best)
+        _enlist(listed, count, capacity, best[:, None])
 
 
 @triton.jit
@@ -84,17 +94,16 @@ def _class_blocks(scores: Scores) -> tl.tensor:
 
 
 @triton.jit
-def _keys_at_step(source: tl.tuple, step: tl.tensor) -> tl.tensor:
-    levels, scores, image = source
+def _keys_of_block(scores: Scores, image: tl.tensor, step: tl.tensor) -> tl.tensor:
     class_blocks = _class_blocks(scores)
     anchor = step // class_blocks * REFILL_ANCHORS + tl.arange(0, REFILL_ANCHORS)
-    place = locate_anchors(levels, image, anchor, anchor < anchor_count(levels))
-    return _keys_of_wanted_classes(scores, place, step % class_blocks * scores.class_block)
+    place = locate_anchors(scores.levels, image, anchor, anchor < anchor_count(scores.levels))
+    keys = _keys_of_wanted_classes(scores, place, step % class_blocks * scores.class_block)
+    return tl.reshape(keys, [keys.numel])
 
 
 @triton.jit(do_not_specialize=["capacity", "list_stride", "max_nms"])
 def refill_overflowed(
-    levels: Levels,
     scores: Scores,
     lists: tl.tensor,
     counts: tl.tensor,
@@ -105,8 +114,8 @@ def refill_overflowed(
     """A program owns an image. If its list overflowed, it writes one that holds at least the `max_nms` best keys."""
     image = tl.program_id(0).to(tl.int64)
     if tl.load(counts + image) > capacity:
-        source, ceiling = (levels, scores, image), tl.full([], ABOVE_ALL, tl.int64)
-        steps = tl.cdiv(anchor_count(levels), REFILL_ANCHORS) * _class_blocks(scores)
-        floor = find_floor(_keys_at_step, source, steps, ceiling, max_nms, capacity)
-        count = collect(_keys_at_step, source, steps, floor, ceiling, lists + image * list_stride, capacity)
+        listed, ceiling = lists + image * list_stride, tl.full([], ABOVE_ALL, tl.int64)
+        steps = tl.cdiv(anchor_count(scores.levels), REFILL_ANCHORS) * _class_blocks(scores)
+        floor = find_floor(_keys_of_block, scores, image, steps, ceiling, max_nms, capacity)
+        count = collect(_keys_of_block, scores, image, steps, floor, ceiling, listed, capacity)
         tl.store(counts + image, count)

@@ -25,14 +25,13 @@ from yolo11_kernels.overlap import along, iou_where, load_box
 CHUNK = tl.constexpr(1024)
 TILE = tl.constexpr(64)
 LIST_BLOCK = tl.constexpr(2048)
-RIVALS = tl.constexpr(16)
-FINISH_ROWS, FINISH_COLUMNS = tl.constexpr(512), tl.constexpr(8)
+RIVALS = tl.constexpr(8)
+FINISH_ROWS, FINISH_COLUMNS = tl.constexpr(128), tl.constexpr(8)
 SCORE, CLASS, EXTRAS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6)  # Columns of a row.
 
 
 @triton.jit
-def _listed_keys(source: tl.tuple, step: tl.tensor) -> tl.tensor:
-    listed, length = source
+def _listed_keys(listed: tl.tensor, length: tl.tensor, step: tl.tensor) -> tl.tensor:
     position = step * LIST_BLOCK + tl.arange(0, LIST_BLOCK)
     return tl.load(listed + position, mask=position < length, other=0)
 
@@ -42,12 +41,12 @@ def _rank(unordered: tl.tensor, count: tl.tensor, ranked: tl.tensor) -> None:
     """A key's place is the number of larger keys. Unlike a sorting network, this costs little when there are few."""
     position = tl.arange(0, CHUNK)
     keys = tl.load(unordered + position, mask=position < count, other=0)
-    places = tl.zeros([CHUNK], tl.int32)
+    losses = tl.zeros([RIVALS, CHUNK], tl.int32)
     for start in range(0, count, RIVALS):
         rival = start + tl.arange(0, RIVALS)
         rivals = tl.load(unordered + rival, mask=rival < count, other=0)
-        places += tl.sum((rivals[:, None] > keys[None, :]).to(tl.int32), 0)
-    tl.store(ranked + places, keys, mask=position < count)
+        losses += (rivals[:, None] > keys[None, :]).to(tl.int32)
+    tl.store(ranked + tl.sum(losses, 0), keys, mask=position < count)
 
 
 @triton.jit
@@ -63,27 +62,44 @@ def _corners(boxes: Maps, place: Place, REG_MAX: tl.constexpr, BINS: tl.constexp
 
 
 @triton.jit
+def _store_rows(row: tl.tensor, box: tl.tuple, keys: tl.tensor, label: tl.tensor, mask: tl.tensor) -> None:
+    for coordinate in tl.static_range(4):
+        tl.store(row + coordinate, box[coordinate], mask=mask)
+    tl.store(row + SCORE, score_of(keys), mask=mask)
+    tl.store(row + CLASS, label, mask=mask)
+
+
+@triton.jit
+def _beats(
+    row: tl.tensor, is_row: tl.tensor, box: tl.tuple, label: tl.tensor, iou_threshold: tl.tensor, agnostic: tl.tensor
+) -> tl.tensor:
+    """For each row in memory and each box: whether the row, if it is kept, suppresses the box."""
+    rivalry = (tl.load(row + CLASS, mask=is_row, other=0.0)[:, None] == label) | (agnostic != 0)
+    return iou_where(rivalry, along(load_box(row, is_row), 0), box, 0.0) > iou_threshold
+
+
+@triton.jit
 def _survivors(
-    alive: tl.tensor,
-    box: tl.tuple,
-    label: tl.tensor,
+    tile: tl.tensor,
+    count: tl.tensor,
     rows: tl.tensor,
     kept: tl.tensor,
     iou_threshold: tl.tensor,
     agnostic: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Which of a ranked tile greedy NMS keeps, after the `kept` rows. In each matrix, rows suppress columns."""
+    """Which of the `count` ranked rows at `tile` greedy NMS keeps, after the `kept` ones at `rows`."""
     lane = tl.arange(0, TILE)
-    worst = tl.zeros([TILE, TILE], tl.float32)
+    own_row, is_own = tile + lane * EXTRAS, lane < count
+    box = load_box(own_row[None, :], is_own[None, :])
+    label = tl.load(own_row[None, :] + CLASS, mask=is_own[None, :], other=0.0)
+    beaten = tl.zeros([TILE, TILE], tl.int1)
     for start in range(0, kept, TILE):
-        row, is_kept = rows + (start + lane).to(tl.int64) * COLUMNS, start + lane < kept
-        rivalry = (tl.load(row + CLASS, mask=is_kept, other=0.0)[:, None] == label[None, :]) | (agnostic != 0)
-        worst = tl.maximum(worst, iou_where(rivalry, along(load_box(row, is_kept), 0), along(box, 1), 0.0))
-    free = (alive & (tl.max(worst, 0) <= iou_threshold)).to(tl.int32)
+        row = rows + tl.cast(start, tl.int64) * COLUMNS + lane * COLUMNS
+        beaten |= _beats(row, start + lane < kept, box, label, iou_threshold, agnostic)
+    free = tl.where(is_own, 1 - tl.max(beaten.to(tl.int32), 0), 0)
 
-    rivalry = (lane[:, None] < lane[None, :]) & ((label[:, None] == label[None, :]) | (agnostic != 0))
-    beats = iou_where(rivalry, along(box, 0), along(box, 1), 0.0) > iou_threshold
+    beats = (lane[:, None] < lane[None, :]) & _beats(own_row, is_own, box, label, iou_threshold, agnostic)
     # After n rounds the first n are settled, and the only fixed point is the greedy result. A few rounds are usual.
     keeps, changed = free, tl.max(free)
     while changed > 0:
@@ -145,14 +161,16 @@ def suppress(
     indices += image * slots
     listed, length = lists + image * list_stride, tl.load(counts + image)
     unordered, ranked = listed + list_stride - 2 * CHUNK, listed + list_stride - CHUNK
-    source, steps = (listed, length), tl.cdiv(length, LIST_BLOCK)
+    # A tile's boxes pass through memory, from which each thread loads what its pairs need. Else each would decode them.
+    tile = unordered.to(tl.pointer_type(tl.float32))
+    steps = tl.cdiv(length, LIST_BLOCK)
 
     kept, done, ceiling = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.full([], ABOVE_ALL, tl.int64)
     while (done < tl.minimum(length, max_nms)) & (kept < slots):
         floor = tl.full([], 1, tl.int64)
         if length - done > CHUNK:
-            floor = find_floor(_listed_keys, source, steps, ceiling, CHUNK // 2, CHUNK)
-        count = collect(_listed_keys, source, steps, floor, ceiling, unordered, CHUNK)
+            floor = find_floor(_listed_keys, listed, length, steps, ceiling, CHUNK // 2, CHUNK)
+        count = collect(_listed_keys, listed, length, steps, floor, ceiling, unordered, CHUNK)
         tl.debug_barrier()
         _rank(unordered, count, ranked)
         tl.debug_barrier()
@@ -163,14 +181,13 @@ def suppress(
             keys = tl.load(ranked + position, mask=position < end, other=0)
             anchor, label = pair_of(keys) // CLASSES, (pair_of(keys) % CLASSES).to(tl.float32)
             box = _corners(boxes, locate_anchors(levels, image, anchor, keys > 0), REG_MAX, BINS)
-            keeps = _survivors(keys > 0, box, label, rows, kept, iou_threshold, agnostic, EXTRAS + EXTRA)
+            _store_rows(tile + tl.arange(0, TILE) * EXTRAS, box, keys, label, keys > 0)
+            tl.debug_barrier()
+            keeps = _survivors(tile, end - start, rows, kept, iou_threshold, agnostic, EXTRAS + EXTRA)
 
             slot = kept + tl.cumsum(keeps, 0) - 1
-            row, is_written = rows + slot.to(tl.int64) * (EXTRAS + EXTRA), (keeps > 0) & (slot < slots)
-            for coordinate in tl.static_range(4):
-                tl.store(row + coordinate, box[coordinate], mask=is_written)
-            tl.store(row + SCORE, score_of(keys), mask=is_written)
-            tl.store(row + CLASS, label, mask=is_written)
+            is_written = (keeps > 0) & (slot < slots)
+            _store_rows(rows + slot.to(tl.int64) * (EXTRAS + EXTRA), box, keys, label, is_written)
             tl.store(indices + slot, anchor, mask=is_written)
             tl.debug_barrier()
             kept = tl.minimum(kept + tl.sum(keeps), slots)

@@ -29,20 +29,19 @@ def pair_of(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def append(target: tl.tensor, first: tl.tensor, room: tl.tensor, keys: tl.tensor, chosen: tl.tensor) -> None:
-    """Write the chosen keys side by side from `target[first]` on, as far as `room` allows."""
-    slot = first + tl.cumsum(chosen.to(tl.int32), 0) - 1
-    tl.store(target + slot, keys, mask=chosen & (slot < room))
-
-
-@triton.jit
 def find_floor(
-    load_keys: tl.constexpr, source: tl.tuple, steps: tl.tensor, ceiling: tl.tensor, least: tl.tensor, most: tl.tensor
+    load_keys: tl.constexpr,
+    source: tl.tuple,
+    part: tl.tensor,
+    steps: tl.tensor,
+    ceiling: tl.tensor,
+    least: tl.tensor,
+    most: tl.tensor,
 ) -> tl.tensor:
     """A floor with between `least` and `most` keys in [floor, ceiling). More than `most` must lie below `ceiling`.
 
-    `load_keys(source, step)` gives the keys in `steps` blocks. Each pass over them settles one digit of the floor. The
-    slack between `least` and `most` makes two passes enough, unless many scores are nearly equal.
+    `load_keys(source, part, step)` gives the keys in `steps` blocks. Each pass over them settles a digit of the floor.
+    The slack between `least` and `most` makes two passes enough, unless many scores are nearly equal.
     """
     digits = tl.arange(0, DIGITS)
     floor, prefix = ceiling, tl.zeros([], tl.int64)
@@ -50,7 +49,7 @@ def find_floor(
     while (taken < least) & (shift >= 0):
         histogram = tl.zeros([DIGITS], tl.int32)
         for step in range(steps):
-            keys = load_keys(source, step)
+            keys = load_keys(source, part, step)
             leading = keys >> shift
             undecided = (keys > 0) & (keys < ceiling) & (leading >> DIGIT_BITS == prefix)
             histogram += tl.histogram((leading & (DIGITS - 1)).to(tl.int32), DIGITS, mask=undecided)
@@ -67,6 +66,7 @@ def find_floor(
 def collect(
     load_keys: tl.constexpr,
     source: tl.tuple,
+    part: tl.tensor,
     steps: tl.tensor,
     floor: tl.tensor,
     ceiling: tl.tensor,
@@ -76,8 +76,9 @@ def collect(
     """Copy the keys in [floor, ceiling) to `target`, and return their number."""
     count = tl.zeros([], tl.int32)
     for step in range(steps):
-        keys = load_keys(source, step)
+        keys = load_keys(source, part, step)
         chosen = (keys >= floor) & (keys < ceiling)
-        append(target, count, room, keys, chosen)
+        slot = count + tl.cumsum(chosen.to(tl.int32), 0) - 1
+        tl.store(target + slot, keys, mask=chosen & (slot < room))
         count += tl.sum(chosen.to(tl.int32))
     return tl.minimum(count, room)
