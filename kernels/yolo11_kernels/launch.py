@@ -22,7 +22,12 @@ assumed_gpu = Gpu(capability=90, multiprocessors=132)
 
 
 def gpu_of(tensor: torch.Tensor) -> Gpu:
-    return _describe(tensor.device.index) if tensor.is_cuda else assumed_gpu
+    return _gpu_at(tensor.device.index) if tensor.is_cuda else assumed_gpu
+
+
+@torch.compiler.assume_constant_result  # `torch.compile` warns of any cached function that it has to trace.
+def _gpu_at(index: int) -> Gpu:
+    return _describe(index)
 
 
 @cache
