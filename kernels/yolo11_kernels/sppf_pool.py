@@ -61,10 +61,7 @@ def _locate(channels: tl.tensor, CHANNELS: tl.constexpr) -> tuple[tl.tensor, tl.
 @triton.jit
 def _line(position: tl.tensor, height: tl.tensor, width: tl.tensor, VERTICAL: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Each position's place along its line of the sweep, the line's length, and the positions in one step."""
-    if VERTICAL:
-        return position // width, height, width
-    else:
-        return position % width, width, 1
+    return (position // width, height, width) if VERTICAL else (position % width, width, 1)
 
 
 @triton.jit

@@ -40,9 +40,9 @@ def psa_attention(
 ) -> Tensor:
     """`softmax(scale · q kᵀ) v + norm(depthwise3x3(v) + stencil_bias)` over the H·W positions of each image.
 
-    `qkv` is (B, num_heads·(2·key_dim + head_dim), H, W), head by head as [q | k | v]. `stencil` is the depthwise weight,
-    (C, 1, 3, 3) for C = num_heads·head_dim. `scale` defaults to 1/√key_dim. The result is (B, C, H, W), in the dtype
-    and memory format of `qkv`. A `norm` in training has its running tensors moved in place.
+    `qkv` is (B, num_heads·(2·key_dim + head_dim), H, W), head by head as [q | k | v]. `stencil` is the depthwise
+    weight, (C, 1, 3, 3) for C = num_heads·head_dim. `scale` defaults to 1/√key_dim. The result is (B, C, H, W), in the
+    dtype and memory format of `qkv`. A `norm` in training has its running tensors moved in place.
     """
     _check(qkv, stencil, num_heads, key_dim, scale, stencil_bias, norm)
     head_dim = stencil.shape[0] // num_heads

@@ -27,11 +27,21 @@ def psa_attention(
     stencil_bias: Tensor | None = None,
     norm: BatchNormState | None = None,
 ) -> Tensor:
-    head_dim = qkv.shape[1] // num_heads - 2 * key_dim
-    query, key, value = qkv.unflatten(1, (num_heads, -1)).split((key_dim, key_dim, head_dim), 2)
-    attended = _attend(query, key, value, key_dim**-0.5 if scale is None else scale)
+    batch, packed_channels, height, width = qkv.shape
+    per_head, channels = packed_channels // num_heads, stencil.shape[0]
+    rows = qkv.permute(0, 2, 3, 1).contiguous().view(batch, height * width, num_heads, per_head).transpose(1, 2)
+    query, key, value = rows.split((key_dim, key_dim, per_head - 2 * key_dim), 3)
+
+    def as_image(heads: Tensor) -> Tensor:
+        return heads.transpose(1, 2).reshape(batch, height, width, channels).permute(0, 3, 1, 2)
+
     memory_format = memory_format_of(qkv)
-    positional = positional_branch(_as_image(value, memory_format), stencil, stencil_bias, norm)
+    if memory_format == torch.channels_last:
+        image = as_image(value)
+    else:
+        image = value.mT.reshape(batch, channels, height, width)
+    positional = positional_branch(image, stencil, stencil_bias, norm)
+    attended = as_image(_attend(query, key, value, key_dim**-0.5 if scale is None else scale))
     return (positional + attended).to(qkv.dtype).contiguous(memory_format=memory_format)
 
 
@@ -41,26 +51,21 @@ def positional_branch(image: Tensor, stencil: Tensor, bias: Tensor | None, norm:
     return convolved if norm is None else batch_norm(convolved, norm)
 
 
-def _as_image(heads: Tensor, memory_format: torch.memory_format) -> Tensor:
-    """(B, heads, width, H, W) as (B, heads·width, H, W), in one copy."""
-    if memory_format == torch.channels_last:
-        return heads.permute(0, 3, 4, 1, 2).flatten(3).permute(0, 3, 1, 2)
-    return heads.flatten(1, 2)
-
-
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Three tensors of (B, heads, width, H, W) to one of (B, heads·head_dim, H, W)."""
-    head_dim = value.shape[2]
-    # PyTorch builds the N×N matrix unless all three have dense rows of one width that divides by 8.
-    width = (max(query.shape[2], head_dim) + 7) // 8 * 8
-    rows = [part.flatten(3).permute(0, 3, 1, 2) for part in (query, key, value)]
-    rows = [functional.pad(part, (0, width - part.shape[3])).contiguous().transpose(1, 2) for part in rows]
+    """Each tensor is (B, heads, N, width)."""
+    key_dim, head_dim = key.shape[3], value.shape[3]
+    # PyTorch builds the N×N matrix unless widths divide by 8, and on the CPU unless they are equal.
+    if key_dim % 8 or head_dim % 8 or not query.is_cuda:
+        width = (max(key_dim, head_dim) + 7) // 8 * 8
+        query, key, value = (
+            functional.pad(part, (0, width - part.shape[3])).contiguous() for part in (query, key, value)
+        )
     recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if not recording and rows[0].requires_grad and torch.get_deterministic_debug_mode() == _WARN:
-        attended = _RepeatableAttention.apply(scale, *rows)
+    if not recording and query.requires_grad and torch.get_deterministic_debug_mode() == _WARN:
+        attended = _RepeatableAttention.apply(scale, query, key, value)
     else:
-        attended = functional.scaled_dot_product_attention(rows[0], rows[1], rows[2], scale=scale)
-    return attended[..., :head_dim].transpose(1, 2).flatten(2).transpose(1, 2).unflatten(2, value.shape[3:])
+        attended = functional.scaled_dot_product_attention(query, key, value, scale=scale)
+    return attended if attended.shape[3] == head_dim else attended[..., :head_dim]
 
 
 class _RepeatableAttention(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Limits of the attention kernels, and their launch configs.
 
-The tilings are the largest that compile without spills and fit a consumer card's shared memory. None has been timed.
+The tilings are chosen to compile without spills and to fit a consumer card's shared memory. None has been timed.
 """
 
 from functools import cache
@@ -53,28 +53,30 @@ def configs_for(qkv: torch.Tensor, heads: int, key_dim: int) -> Configs:
 @cache
 def _configs(key_dim: int, head_dim: int, itemsize: int, aligned: bool, crowded: bool, capability: int) -> Configs:
     narrow = key_dim <= 32 and head_dim <= 64
-    # These GPUs feed tensor cores from shared memory. The others hold the operands in registers.
-    roomy = capability in (90, 100)
     usual = itemsize == 2 and narrow and aligned
     # (TILE, STEP) of the forward pass, the query gradient, and the key and value gradient.
     if usual:
+        # These GPUs feed tensor cores from shared memory. The others hold the operands in registers.
+        roomy = capability in (90, 100)
         # At 64 queries a program, L2 cannot deliver keys and values as fast as an H100 uses them.
         queries = (128 if crowded and roomy else 64, 64)
         tilings = (queries, queries, (64, 64 if roomy else 32))
     elif itemsize == 2:  # An unaligned load takes a register for each element.
-        tilings = ((64, 32), (64, 32), (32, 32))
+        tilings = ((64, 32), (64, 32), (32, 32) if aligned or capability == 90 else (16, 32))
     elif narrow and capability == 90:  # An fp32 product holds each operand in two parts.
-        tilings = ((64, 32), (64, 16), (64, 16) if aligned else (16, 32))
+        tilings = ((64, 32), (64, 16), (64, 16)) if aligned else ((64, 16), (64, 16), (16, 32))
     elif narrow:
-        tilings = ((64, 16), (16, 32) if roomy else (64, 16), (16, 32))
+        tilings = ((64, 16), (16, 32), (16, 32))
     else:
         tilings = ((16, 16), (16, 16), (16, 16))
 
-    # Left to itself, ptxas spills a few registers of the other tilings to fit one more program on a multiprocessor.
-    shared = {"KEY_DIM": key_dim, "HEAD_DIM": head_dim, "maxnreg": None if usual else 255}
+    shared = {"KEY_DIM": key_dim, "HEAD_DIM": head_dim}
     stages = 3 if itemsize == 2 else 2
-    loops = [
+    forward, query_gradient, key_value_gradient = (
         shared | {"TILE": tile, "STEP": step, "num_warps": max(4, tile // 16), "num_stages": stages}
         for tile, step in tilings
-    ]
-    return Configs(shared | {"TILE": 64 if narrow else 32, "num_warps": 4}, *loops)
+    )
+    # Left to itself, ptxas spills a few registers of these to fit one more program on a multiprocessor.
+    for config in (key_value_gradient,) if usual else (forward, query_gradient, key_value_gradient):
+        config["maxnreg"] = 255
+    return Configs(shared | {"TILE": 64 if narrow else 32, "num_warps": 4}, forward, query_gradient, key_value_gradient)

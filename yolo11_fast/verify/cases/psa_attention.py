@@ -1,4 +1,4 @@
-"""Rows for `psa_attention`, and the two other ways to compute it that it is timed against."""
+"""Rows for `psa_attention`, and the other ways to compute it that it is timed against."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -96,15 +96,27 @@ def _with_score_matrix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _with_sdpa(*parts: Tensor) -> Tensor:
-    query, key, value = (part.mT if part.stride(2) == 1 else part.mT.contiguous() for part in parts)
+    query, key, value = (_dense_rows(part.mT) for part in parts)
     return functional.scaled_dot_product_attention(query, key, value).mT
+
+
+def _with_padded_sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """PyTorch's FlashAttention takes only queries and keys that are as wide as the values."""
+    padding = (0, value.shape[2] - query.shape[2])
+    queries, keys = (_dense_rows(functional.pad(part.mT, padding)) for part in (query, key))
+    return functional.scaled_dot_product_attention(queries, keys, _dense_rows(value.mT), scale=key.shape[2] ** -0.5).mT
+
+
+def _dense_rows(rows: Tensor) -> Tensor:
+    return rows if rows.stride(3) == 1 else rows.contiguous()
 
 
 PEERS: dict[str, Callable[..., Tensor]] = {
     "stock": partial(_unfused, _with_score_matrix),
     "sdpa": partial(_unfused, _with_sdpa),
-    # FlashAttention takes only queries as wide as the values, and the twin pads them so.
-    "padded sdpa": reference.psa_attention,
+    "padded sdpa": partial(_unfused, _with_padded_sdpa),
+    # The twin keeps channels-last tensors so, where the two above copy them to NCHW as stock does.
+    "channels-last sdpa": reference.psa_attention,
 }
 
 
