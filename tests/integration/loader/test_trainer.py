@@ -185,6 +185,19 @@ class TestOnTwins:
         assert all(-0.9 < batch["img"].mean() < 0 for batch in trainer.seen[0])
         assert "preprocess_batch" in notes_of(trainer)["loader"]
 
+    def test_a_loop_that_scales_the_images_itself_gets_stocks_batches(self, trainer_for):
+        class Own(DetectionTrainer):
+            def _do_train(self):
+                self._setup_train()
+                self.epoch = 0
+                self.run_callbacks("on_train_epoch_start")
+                self.dtypes = [batch["img"].dtype for batch in self.train_loader]
+
+        trainer = trainer_for(Own, batch=2)
+        trainer.train()
+        assert trainer.dtypes[1:] == [torch.uint8] * 3
+        assert "does not call preprocess_batch" in notes_of(trainer)["loader"]
+
     @pytest.mark.parametrize(
         ("owner", "name", "fault", "reason"),
         [

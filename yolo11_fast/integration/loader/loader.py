@@ -30,6 +30,8 @@ POOL_SHARE = 0.5
 class RenderedBatch(dict[str, Any]):
     """Stock's batch, already on the device."""
 
+    was_preprocessed = False
+
 
 class _Orders:
     """The sampler of the workers' DataLoader, which cannot be given another once it is built."""

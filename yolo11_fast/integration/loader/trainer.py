@@ -69,6 +69,7 @@ class DeviceLoading(_Trainer):
     def preprocess_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(batch, RenderedBatch):
             return super().preprocess_batch(batch)
+        batch.was_preprocessed = True
         if batch["img"].dtype == torch.uint8:  # Stock does the resizing of `multi_scale`.
             batch = super().preprocess_batch(batch)
             batch["img"] = batch["img"].to(self._image_dtype())
@@ -121,6 +122,8 @@ class DeviceLoading(_Trainer):
             for batch in ours.epoch(number, dtype, self._image_layout()):
                 served += 1
                 yield batch
+                if served == 1 and not batch.was_preprocessed:  # It would divide by 255 a second time.
+                    raise UnsupportedError("the training loop does not call preprocess_batch")
             return
         except UnsupportedError as error:
             reason = str(error)
