@@ -159,6 +159,6 @@ class _Attention(torch.autograd.Function):
             grad_output = grad_output.contiguous()
         grad_qkv = empty_image_like(qkv, qkv.shape[1])
         wanted = zip((stencil, stencil_bias, weight, bias), ctx.needs_input_grad[1:5], strict=True)
-        grad_parameters = [torch.empty_like(parameter) if needed else None for parameter, needed in wanted]
-        _backward(grad_output, qkv, stencil, weight, *saved, grad_qkv, *grad_parameters, *ctx.settings)
-        return grad_qkv, *grad_parameters, None, None, None, None
+        gradients = [grad_qkv, *(torch.empty_like(parameter) if needed else None for parameter, needed in wanted)]
+        _backward(grad_output, qkv, stencil, weight, *saved, *gradients, *ctx.settings)
+        return *gradients, None, None, None, None

@@ -72,11 +72,12 @@ def _configs(key_dim: int, head_dim: int, itemsize: int, aligned: bool, crowded:
 
     shared = {"KEY_DIM": key_dim, "HEAD_DIM": head_dim}
     stages = 3 if itemsize == 2 else 2
-    forward, query_gradient, key_value_gradient = (
+    loops = (
         shared | {"TILE": tile, "STEP": step, "num_warps": max(4, tile // 16), "num_stages": stages}
         for tile, step in tilings
     )
+    configs = Configs(shared | {"TILE": 64 if narrow else 32, "num_warps": 4}, *loops)
     # Left to itself, ptxas spills a few registers of these to fit one more program on a multiprocessor.
-    for config in (key_value_gradient,) if usual else (forward, query_gradient, key_value_gradient):
+    for config in (configs.key_value_gradient,) if usual else configs:
         config["maxnreg"] = 255
-    return Configs(shared | {"TILE": 64 if narrow else 32, "num_warps": 4}, forward, query_gradient, key_value_gradient)
+    return configs

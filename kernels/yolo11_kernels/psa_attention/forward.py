@@ -45,9 +45,8 @@ def attention_stencil(
     image, head, position, tile_index = locate_tile(heads, positions, TILE)
     inside = position < positions
     _, _, values = split_head(qkv, qkv_strides, image, head, KEY_DIM, HEAD_DIM)
-    tile = convolve(values, qkv_strides, stencil, stencil_bias, head, position, positions, width, TAPS, HEAD_DIM).to(
-        convolved.dtype.element_ty
-    )
+    tile = convolve(values, qkv_strides, stencil, stencil_bias, head, position, positions, width, TAPS, HEAD_DIM)
+    tile = tile.to(convolved.dtype.element_ty)
     target = start_of_head(convolved, strides, image, head, HEAD_DIM)
     store_tile(target, strides, position, inside, width, tile, HEAD_DIM)
 
