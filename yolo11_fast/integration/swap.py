@@ -57,7 +57,12 @@ class Swap:
 @cache
 def _swapped_class(mixin: type, stock_class: type) -> type:
     namespace = {"stock_class": stock_class, "__module__": stock_class.__module__}
-    return type(stock_class.__name__, (mixin, stock_class), namespace)
+    # Python changes an object's class only if the first bases of both lead to the same class without a __dict__.
+    root: Any = stock_class
+    while root.__dictoffset__:
+        root = root.__base__
+    same_layout = () if root is object else (type("SameLayout", (root,), {}),)
+    return type(stock_class.__name__, (*same_layout, mixin, stock_class), namespace)
 
 
 def stock_class(owner: object) -> type:
