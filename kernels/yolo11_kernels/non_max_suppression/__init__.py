@@ -21,7 +21,6 @@ from yolo11_kernels.non_max_suppression.candidates import Scores, list_candidate
 from yolo11_kernels.non_max_suppression.greedy import CHUNK, EXTRAS, suppress
 
 MAX_PAIRS = 2**30  # Anchors × classes in one image, which are counted in 32 bits.
-IMAGE_WARPS = 16  # For the kernels in which one program works through a whole image.
 
 
 class Limits(NamedTuple):
@@ -68,14 +67,10 @@ def non_max_suppression(
     listing = (source, lists, counts, capacity, list_stride)
     with on_device_of(rows):
         list_candidates[(batch * tiles,)](
-            *listing,
-            MULTI_LABEL=limits.multi_label,
-            TILE=constants["TILE"],
-            num_warps=constants["num_warps"],
-            maxnreg=96,  # Left to itself, the assembler for sm_100 spills to reach 80.
+            *listing, MULTI_LABEL=limits.multi_label, TILE=constants["TILE"], num_warps=4 if limits.multi_label else 2
         )
         if limits.multi_label and capacity < anchors * classes:
-            refill_overflowed[(batch,)](*listing, limits.max_nms, num_warps=IMAGE_WARPS)
+            refill_overflowed[(batch,)](*listing, limits.max_nms, num_warps=16)
         suppress[(batch,)](
             levels,
             describe_maps(boxes) if strides else score_maps,
@@ -90,7 +85,7 @@ def non_max_suppression(
             EXTRA=columns - EXTRAS.value,
             REG_MAX=reg_max,
             BINS=next_power_of_2(reg_max),
-            num_warps=IMAGE_WARPS,
+            num_warps=8,  # With 16, a thread has 128 registers, which is too few on some GPUs.
             num_stages=1,  # Loads of what other threads wrote must not run ahead of the barriers.
             enable_fp_fusion=False,
         )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from yolo11_kernels.levels import Levels, Maps, Place, anchor_count, load_channels, locate_anchors, locate_tile
-from yolo11_kernels.non_max_suppression.keys import ABOVE_ALL, collect, find_floor, key_of, pair_of
+from yolo11_kernels.non_max_suppression.keys import ABOVE_ALL, collect, find_floor, key_of, pair_of, score_of
 
 REFILL_ANCHORS = tl.constexpr(256)
 
@@ -25,41 +25,40 @@ class Scores(NamedTuple):
 
 
 @triton.jit
-def _keys(scores: Scores, place: Place, first_class: tl.tensor) -> tl.tensor:
-    """(anchors, class block), with 0 for scores that are NaN or not above the threshold."""
+def _passing(scores: Scores, place: Place, first_class: tl.tensor, WANTED_ONLY: tl.constexpr) -> tl.tensor:
+    """(anchors, class block) of scores, with 0 for those that are NaN or not above the threshold."""
     classes = first_class + tl.arange(0, scores.class_block)
-    is_class = classes < scores.classes
+    counts = classes < scores.classes
     if scores.are_logits:
-        values = tl.sigmoid(load_channels(scores.maps, place, classes, is_class))
+        values = tl.sigmoid(load_channels(scores.maps, place, classes, counts))
     else:
-        values = load_channels(scores.maps, place, 4 + classes, is_class)
-    passes = place.mask[:, None] & is_class[None, :] & (values > scores.threshold)
-    return tl.where(passes, key_of(values, place.anchor[:, None] * scores.classes + classes[None, :]), 0)
+        values = load_channels(scores.maps, place, 4 + classes, counts)
+    if WANTED_ONLY and scores.wanted is not None:
+        counts = tl.load(scores.wanted + classes, mask=counts, other=0)
+    return tl.where(place.mask[:, None] & counts[None, :] & (values > scores.threshold), values, 0.0)
 
 
 @triton.jit
-def _keys_of_wanted_classes(scores: Scores, place: Place, first_class: tl.tensor) -> tl.tensor:
-    keys = _keys(scores, place, first_class)
-    if scores.wanted is not None:
-        classes = first_class + tl.arange(0, scores.class_block)
-        keys = tl.where(tl.load(scores.wanted + classes, mask=classes < scores.classes, other=0)[None, :], keys, 0)
-    return keys
+def _keys(values: tl.tensor, first_pair: tl.tensor) -> tl.tensor:
+    """`first_pair` numbers each row's first score."""
+    return tl.where(values > 0, key_of(values, first_pair[:, None] + tl.arange(0, values.shape[1])[None, :]), 0)
 
 
 @triton.jit
-def _enlist(listed: tl.tensor, count: tl.tensor, capacity: tl.tensor, keys: tl.tensor) -> None:
-    """Append (anchors, classes) keys. `count` runs on past `capacity`, which is how an overflow shows."""
-    of_anchor = tl.sum((keys > 0).to(tl.int32), 1)
+def _enlist(listed: tl.tensor, count: tl.tensor, capacity: tl.tensor, values: tl.tensor, first_pair: tl.tensor) -> None:
+    """Append the keys of the scores above 0. `count` runs on past `capacity`, which is how an overflow shows."""
+    of_anchor = tl.sum((values > 0).to(tl.int32), 1)
     found = tl.sum(of_anchor)
     if found > 0:
         first = tl.atomic_add(count, found, sem="relaxed")
         if first + found <= capacity:
-            slot = first + tl.cumsum(of_anchor, 0) - of_anchor
-            # Few pass, so one key of each anchor at a time is cheaper than a scatter of the whole tile.
+            slot, columns = first + tl.cumsum(of_anchor, 0) - of_anchor, tl.arange(0, values.shape[1])[None, :]
+            # Few pass, so one score of each anchor at a time is cheaper than a scatter of the whole tile.
             for turn in range(tl.max(of_anchor)):
-                best = tl.max(keys, 1)
-                tl.store(listed + slot + turn, best, mask=best > 0)
-                keys = tl.where(keys == best[:, None], 0, keys)
+                best = tl.max(values, 1)
+                column = tl.max(tl.where(values == best[:, None], columns, 0), 1)
+                tl.store(listed + slot + turn, key_of(best, first_pair + column), mask=best > 0)
+                values = tl.where(columns == column[:, None], 0.0, values)
 
 
 @triton.jit(do_not_specialize=["capacity", "list_stride"])
@@ -74,18 +73,18 @@ def list_candidates(
 ) -> None:
     """A program owns a tile of anchors of one image."""
     place = locate_tile(scores.levels, TILE)
-    listed, count = lists + place.image * list_stride, counts + place.image
+    listed, count, first_pair = lists + place.image * list_stride, counts + place.image, place.anchor * scores.classes
     if MULTI_LABEL:
         for first_class in range(0, scores.classes, scores.class_block):
-            _enlist(listed, count, capacity, _keys_of_wanted_classes(scores, place, first_class))
+            _enlist(listed, count, capacity, _passing(scores, place, first_class, True), first_pair + first_class)
     else:
         leaders = tl.zeros([TILE, scores.class_block], tl.int64)
         for first_class in range(0, scores.classes, scores.class_block):
-            leaders = tl.maximum(leaders, _keys(scores, place, first_class))
+            leaders = tl.maximum(leaders, _keys(_passing(scores, place, first_class, False), first_pair + first_class))
         best = tl.max(leaders, 1)
         if scores.wanted is not None:
             best = tl.where(tl.load(scores.wanted + pair_of(best) % scores.classes, mask=best > 0, other=0), best, 0)
-        _enlist(listed, count, capacity, best[:, None])
+        _enlist(listed, count, capacity, score_of(best)[:, None], pair_of(best))
 
 
 @triton.jit
@@ -98,7 +97,8 @@ def _keys_of_block(scores: Scores, image: tl.tensor, step: tl.tensor) -> tl.tens
     class_blocks = _class_blocks(scores)
     anchor = step // class_blocks * REFILL_ANCHORS + tl.arange(0, REFILL_ANCHORS)
     place = locate_anchors(scores.levels, image, anchor, anchor < anchor_count(scores.levels))
-    keys = _keys_of_wanted_classes(scores, place, step % class_blocks * scores.class_block)
+    first_class = step % class_blocks * scores.class_block
+    keys = _keys(_passing(scores, place, first_class, True), anchor * scores.classes + first_class)
     return tl.reshape(keys, [keys.numel])
 
 

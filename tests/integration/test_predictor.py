@@ -1,0 +1,313 @@
+"""The swapped predictor gives stock's results, and leaves to stock what is not the same."""
+
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+from ultralytics.engine.exporter import Exporter
+from ultralytics.models import yolo
+from ultralytics.models.yolo.detect import DetectionPredictor, predict
+
+from tests.graph.stand_in import recorded_graphs
+from tests.integration.inference_support import assert_equal, device_argument, network
+from tests.support import OLDEST, kernel_calls
+from yolo11_fast import ops
+from yolo11_fast.integration import suppression
+from yolo11_fast.integration.notes import notes_of
+from yolo11_fast.integration.predictor import CALLS_BEFORE_CAPTURE, accelerate_predictor
+from yolo11_fast.integration.swap import as_stock, swap_out
+from yolo11_fast.ops import dispatch
+
+PREDICTORS = {
+    "detect": DetectionPredictor,
+    "segment": yolo.segment.SegmentationPredictor,
+    "pose": yolo.pose.PosePredictor,
+    "obb": yolo.obb.OBBPredictor,
+}
+GRAPH = "inference graph"
+
+
+@pytest.fixture
+def pair(device, tmp_path):
+    """Builds a stock predictor and a swapped one over the same network."""
+
+    def build(task="detect", *, cls=None, model=None, graph=True, **overrides):
+        usual = {
+            "imgsz": 64,
+            "rect": True,
+            "save": False,
+            "verbose": False,
+            "project": str(tmp_path),
+            "mode": "predict",
+        }
+        if device.type == "cuda":
+            usual["channels_last"] = False  # The same convolutions, so that results can be compared exactly.
+        arguments = usual | {"device": device_argument(device), **overrides}
+        stock, ours = ((cls or PREDICTORS[task])(overrides=dict(arguments)) for _ in range(2))
+        accelerate_predictor(ours, graph=graph)
+        accelerate_predictor(ours, graph=graph)
+        model = network(task) if model is None else model
+        for predictor in (stock, ours):
+            predictor.setup_model(model, verbose=False)
+        return stock, ours
+
+    return build
+
+
+@pytest.fixture
+def graphs():
+    with recorded_graphs(), dispatch.twins():
+        yield
+
+
+def picture(height=48, width=64):
+    return torch.randint(256, (height, width, 3), dtype=torch.uint8).numpy()
+
+
+def contents(results):
+    return [
+        {name: getattr(result, name).data for name in ("boxes", "masks", "keypoints", "obb") if getattr(result, name)}
+        for result in results
+    ]
+
+
+def assert_same_results(stock, ours, source):
+    got = contents(ours(source))
+    assert_equal(got, contents(stock(source)))
+    assert all(got)
+
+
+def replaying(stock, ours, shape=(48, 64), calls=CALLS_BEFORE_CAPTURE + 2):
+    for _ in range(calls):
+        assert_same_results(stock, ours, picture(*shape))
+    return notes_of(ours)[GRAPH] is None
+
+
+@pytest.mark.parametrize(
+    ("task", "overrides"),
+    [
+        ("detect", {}),
+        ("detect", {"classes": [0, 2], "agnostic_nms": True, "max_det": 3, "iou": 0.9}),
+        ("detect", {"augment": True}),
+        ("segment", {}),
+        ("pose", {}),
+    ],
+)
+def test_results_are_stocks(task, overrides, pair):
+    stock_nms = predict.nms.non_max_suppression
+    stock, ours = pair(task, **overrides)
+    assert_same_results(stock, ours, [picture(), picture()])
+    assert kernel_calls("non_max_suppression") == 1 and notes_of(ours)["NMS"] is None
+    assert predict.nms.non_max_suppression is stock_nms
+
+
+def test_rotated_boxes_are_left_to_stock(pair):
+    stock, ours = pair("obb")
+    assert_same_results(stock, ours, picture())
+    assert notes_of(ours)["NMS"] == "the boxes are rotated"
+
+
+def test_end2end_head_follows_max_det_between_calls(pair, graphs):
+    stock, ours = pair(model=network(end2end=True), nms=False, conf=0.01)
+    assert ours.model.end2end and replaying(stock, ours)
+    for predictor in (stock, ours):
+        predictor.args.agnostic_nms = True
+    assert not replaying(stock, ours, calls=1)
+    assert notes_of(ours)["NMS"] is None
+
+
+def test_stock_runs_without_a_gpu_as_stock_and_after_swap_out(pair, monkeypatch):
+    stock, ours = pair()
+    with as_stock():
+        assert_same_results(stock, ours, picture())
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "device_obstacle", lambda device: "no GPU")
+        assert_same_results(stock, ours, picture())
+    assert notes_of(ours) == {"NMS": "no GPU", GRAPH: "no GPU"}
+    swap_out(ours)
+    assert not replaying(stock, ours)
+    assert type(ours) is DetectionPredictor and not dispatch.calls
+
+
+@pytest.mark.parametrize(
+    ("batch", "overrides", "accelerated"),
+    [
+        (1, {"max_det": 1001}, False),
+        (2, {"max_det": 1001}, True),
+        (1, {"nms": False}, False),
+        (4, {"nms": False}, True),
+    ],
+)
+def test_inputs_that_stock_does_as_fast_are_left_to_it(batch, overrides, accelerated, pair, monkeypatch):
+    monkeypatch.setattr(dispatch, "launches_are_free", lambda: False)
+    stock, ours = pair(model=network(end2end=True), **overrides)
+    assert_same_results(stock, ours, [picture()] * batch)
+    assert (notes_of(ours)["NMS"] is None) == accelerated
+
+
+def test_a_subclass_keeps_its_own_steps(pair):
+    class Filtering(DetectionPredictor):
+        def postprocess(self, preds, img, orig_imgs):
+            return [result[:2] for result in super().postprocess(preds, img, orig_imgs, iou=0.99)]
+
+    class Replacing(DetectionPredictor):
+        def postprocess(self, preds, img, orig_imgs):
+            return self.construct_results(preds[0].mT[:, :5, :6].clone(), img, orig_imgs)
+
+    for cls, reason in ((Filtering, None), (Replacing, suppression.NOT_REACHED)):
+        stock, ours = pair(cls=cls)
+        assert_same_results(stock, ours, picture())
+        assert notes_of(ours)["NMS"] == reason
+
+
+def test_an_edited_nms_is_kept_even_if_edited_later(pair, monkeypatch):
+    stock, ours = pair()
+    ours(picture())
+    original = predict.nms.non_max_suppression
+
+    @functools.wraps(original)
+    def stricter(prediction, conf_thres=0.25, iou_thres=0.45, *args, **kwargs):
+        return original(prediction, conf_thres, iou_thres - 0.02, *args, **kwargs)
+
+    monkeypatch.setattr(predict.nms, "non_max_suppression", stricter)
+    assert_same_results(stock, ours, picture())
+    assert notes_of(ours)["NMS"] == "non_max_suppression has been edited"
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_faulty_kernel_is_found_on_the_first_batch_with_detections(fault, pair, monkeypatch, caplog):
+    real = ops.non_max_suppression
+
+    def faulty(*args, **kwargs):
+        if fault == "raises" and not dispatch.is_on("twins"):
+            raise RuntimeError("no compiler")
+        return [rows[not dispatch.is_on("twins") :] for rows in real(*args, **kwargs)]
+
+    monkeypatch.setattr(ops, "non_max_suppression", faulty)
+    stock, ours = pair(conf=1.0)
+    assert not ours(picture())[0].boxes
+    ours.args.conf = stock.args.conf = 0.25
+    for _ in range(2):
+        assert_same_results(stock, ours, picture())
+    assert caplog.text.count("NMS runs as stock") == 1
+
+
+@pytest.mark.parametrize("task", ["detect", "segment", "pose"])
+def test_repeated_shapes_replay_and_earlier_results_stay_valid(task, pair, graphs):
+    stock, ours = pair(task)
+    assert replaying(stock, ours)
+    first_picture = picture()
+    first = ours(first_picture)
+    assert not replaying(stock, ours, (64, 20), calls=1)
+    replaying(stock, ours, calls=2)
+    assert_equal(contents(first), contents(stock(first_picture)))
+
+
+def test_hooks_options_and_new_weights_are_never_skipped(pair, graphs):
+    stock, ours = pair()
+    assert replaying(stock, ours)
+    for predictor in (stock, ours):
+        predictor.model.model.model[0].conv.weight.data.neg_()
+    assert replaying(stock, ours, calls=1)
+
+    stock.args.embed = ours.args.embed = [2]
+    assert_equal(ours(source := picture()), stock(source))
+    stock.args.embed = ours.args.embed = None
+
+    seen = []
+    ours.model.model.model[1].register_forward_hook(lambda *_: seen.append(1))
+    assert not replaying(stock, ours, calls=20)
+    assert len(seen) == 20 and "has a hook" in notes_of(ours)[GRAPH]
+
+
+def test_visualize_sees_the_network_run(pair, graphs):
+    stock, ours = pair()
+    assert replaying(stock, ours)
+    stock.args.visualize = ours.args.visualize = True
+    assert not replaying(stock, ours, calls=1)
+
+
+def test_features_of_kept_anchors_are_stocks(pair, graphs):
+    """As tracking with ReID takes them: from a hook on the head, by the indices that NMS returns."""
+    stock, ours = pair()
+    assert replaying(stock, ours)
+    for predictor in (stock, ours):
+        predictor.model.model.model[-1].register_forward_pre_hook(
+            lambda _, inputs, predictor=predictor: setattr(predictor, "_feats", list(inputs[0]))
+        )
+    for source in (picture(), picture()):
+        assert_equal(ours(source)[0].feats, stock(source)[0].feats)
+
+
+def test_a_replay_that_misses_some_work_is_found(pair, graphs, caplog):
+    model = network()
+    model.model[0].act = Unseen()
+    stock, ours = pair(model=model)
+    assert not replaying(stock, ours)
+    assert "first replay disagreed" in caplog.text
+
+
+class Unseen(torch.nn.Module):
+    """Stands for an extension that launches on a stream of its own, where a capture does not look."""
+
+    def forward(self, x):
+        with torch.utils._python_dispatch._disable_current_modes():
+            x.mul_(3)
+        return x
+
+
+def test_graphs_are_freed_with_the_predictor_and_can_be_declined(pair, graphs):
+    stock, ours = pair(graph=False)
+    assert not replaying(stock, ours)
+    accelerate_predictor(ours)
+    assert replaying(stock, ours)
+    function = weakref.ref(ours.model.backend._fast_local[GRAPH].function)
+    gc.collect()
+    del ours
+    assert function() is None
+
+
+def test_an_exported_network_gets_the_nms_only(pair, tmp_path):
+    model = network()
+    model.pt_path, model.task = str(tmp_path / "small.pt"), "detect"
+    stock, ours = pair(model=Exporter(overrides={"format": "torchscript", "imgsz": 64, "batch": 1})(model=model))
+    assert_same_results(stock, ours, picture())
+    assert notes_of(ours)["NMS"] is None and "not a PyTorch one" in notes_of(ours)[GRAPH]
+
+
+class ViewsAsNchw(torch.nn.Module):
+    def forward(self, x):
+        return x.view(-1).view(x.shape)
+
+
+@pytest.mark.parametrize("allows_it", [True, False])
+def test_network_goes_channels_last_if_it_can(allows_it, pair, graphs, device):
+    model = network()
+    model.model[0].act = torch.nn.Identity() if allows_it else ViewsAsNchw()
+    _, ours = pair(model=model, channels_last=False)
+    ours.model.backend._fast_local[GRAPH].wants_channels_last = True  # As on a GPU with tensor cores.
+    assert len(ours(picture())[0].boxes)
+    weight = ours.model.model.model[1].conv.weight
+    assert weight.is_contiguous(memory_format=torch.channels_last) == allows_it and not weight.is_inference()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantize", [None, 16])
+def test_real_graph_in_the_default_layout_follows_its_input(quantize, pair):
+    stock, ours = pair(quantize=quantize, channels_last=None)
+    for _ in range(CALLS_BEFORE_CAPTURE + 3):
+        image = torch.rand(1, 3, 64, 64, device=ours.device)
+        ours(image)
+        with torch.inference_mode():
+            torch.testing.assert_close(ours.model(image)[0][:, 4:], stock.model(image)[0][:, 4:], rtol=0, atol=0.05)
+    assert notes_of(ours) == {"NMS": None, GRAPH: None}
+
+
+@pytest.mark.both_versions
+@pytest.mark.skipif(not OLDEST, reason="needs Ultralytics 8.3.0")
+def test_old_predictor_is_left_alone_with_a_reason():
+    predictor = DetectionPredictor()
+    accelerate_predictor(predictor)
+    assert type(predictor) is DetectionPredictor and "or later" in notes_of(predictor)["NMS"]
