@@ -241,6 +241,12 @@ def store_channels(maps: Maps, place: Place, channels: tl.tensor, wanted: tl.ten
 
 
 @triton.jit
+def fast_exp(value: tl.tensor) -> tl.tensor:
+    """Two instructions. `tl.exp` takes five, to keep results below 1e-38."""
+    return tl.exp2(value * 1.4426950408889634)
+
+
+@triton.jit
 def decode_side(maps: Maps, place: Place, side: tl.constexpr, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
     """One side's distance in cells, the softmax over its bins, and the logarithm of that softmax's denominator.
 
@@ -254,7 +260,7 @@ def decode_side(maps: Maps, place: Place, side: tl.constexpr, REG_MAX: tl.conste
     else:
         logits = tl.where((bins < REG_MAX)[None, :], logits, -float("inf"))
         peak = tl.max(logits, 1)
-        powers = tl.exp(logits - peak[:, None])
+        powers = fast_exp(logits - peak[:, None])
         total = tl.sum(powers, 1)
         reciprocal = 1 / total
         distance = tl.sum(powers * bins.to(tl.float32)[None, :], 1) * reciprocal

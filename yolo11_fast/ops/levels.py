@@ -1,6 +1,7 @@
-"""Argument checks for the per-level logits of a detection head."""
+"""The per-level logits of a detection head: how they may be packed, and their argument checks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -8,6 +9,57 @@ from yolo11_fast.ops.checks import check_device, check_float, check_shape
 
 MAX_REG_MAX = 64
 MAX_ANCHORS = 2**28  # For each image: kernels count them in 32 bits.
+
+
+class HeadLogits(NamedTuple):
+    """A head's logits in the tensors that it made them in. Their gradients come back packed alike, with no copy."""
+
+    tensors: list[Tensor]
+    packing: str
+    sizes: list[int]  # What it takes to unpack them.
+
+    @staticmethod
+    def by_level(box_logits: Sequence[Tensor], class_logits: Sequence[Tensor]) -> "HeadLogits":
+        return HeadLogits([*box_logits, *class_logits], "levels", [len(box_logits)])
+
+    @staticmethod
+    def joined_anchors(box_logits: Tensor, class_logits: Tensor, shapes: Sequence[Sequence[int]]) -> "HeadLogits":
+        """Two (batch, channels, anchors) tensors, and each level's height and width."""
+        anchors = sum([height * width for height, width in shapes])
+        for name, logits in (("box_logits", box_logits), ("class_logits", class_logits)):
+            check_float(name, logits, "batch, channels, anchors")
+            check_shape(name, logits, (*logits.shape[:2], anchors))
+        return HeadLogits([box_logits, class_logits], "anchors", [side for shape in shapes for side in shape])
+
+    @staticmethod
+    def joined_channels(maps: Sequence[Tensor], reg_max: int) -> "HeadLogits":
+        """One (batch, 4·reg_max + classes, height, width) tensor for each level."""
+        for index, level in enumerate(maps):
+            check_float(f"maps[{index}]", level, "batch, channels, height, width")
+        return HeadLogits(list(maps), "channels", [4 * reg_max])
+
+    @staticmethod
+    def of(branch: Mapping[str, Any]) -> "HeadLogits":
+        """From a head's dict of `boxes` and `scores`, by level or joined, and the `feats` that they came from."""
+        if isinstance(branch["boxes"], Tensor):
+            shapes = [level.shape[2:] for level in branch["feats"]]
+            return HeadLogits.joined_anchors(branch["boxes"], branch["scores"], shapes)
+        return HeadLogits.by_level(branch["boxes"], branch["scores"])
+
+    def levels(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Box logits and class logits, as one view for each level."""
+        tensors, packing, sizes = self
+        if packing == "levels":
+            return tensors[: sizes[0]], tensors[sizes[0] :]
+        if packing == "channels":
+            return [level[:, : sizes[0]] for level in tensors], [level[:, sizes[0] :] for level in tensors]
+        shapes = list(zip(sizes[::2], sizes[1::2], strict=True))
+        cells = [height * width for height, width in shapes]
+        boxes, classes = (
+            [level.unflatten(2, shape) for level, shape in zip(tensor.split(cells, 2), shapes, strict=True)]
+            for tensor in tensors
+        )
+        return boxes, classes
 
 
 def check_levels(box_logits: Sequence[Tensor], class_logits: Sequence[Tensor] | None, strides: Sequence[float]) -> None:

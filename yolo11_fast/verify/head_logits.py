@@ -1,4 +1,4 @@
-"""Random logits of a detection head, in each memory layout that users bring."""
+"""Random logits of a detection head, in each memory layout that users bring, and labels for them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+
+from yolo11_fast.reference.detection_loss.arguments import Labels
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,15 @@ class Head:
         boxes = [1.5 * noise + 2 - slope for noise in self._noise(4 * self.reg_max, device)]
         classes = [2 * noise - 3 for noise in self._noise(self.classes, device)]
         return self._laid_out(boxes, dtype), self._laid_out(classes, dtype)
+
+    def labels(self, counts: Sequence[int], device: torch.device | str) -> Labels:
+        """`counts[i]` boxes in image i, from 6 px to a size that shrinks as an image fills, as in real sets."""
+        images = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts, dtype=torch.long))
+        smallest, largest = 6 / max(self.size), (3 / torch.tensor(counts).sqrt()).clamp(max=1)[images, None]
+        sides = smallest * (largest / smallest) ** (0.8 * torch.rand(len(images), 1) + 0.2 * torch.rand(len(images), 2))
+        centres = sides / 2 + (1 - sides) * torch.rand(len(images), 2)
+        columns = images, torch.randint(self.classes, images.shape), torch.cat((centres, sides), 1)
+        return Labels(*(column.to(device, torch.float32) for column in columns))
 
     def _noise(self, channels: int, device: torch.device | str) -> list[Tensor]:
         return [torch.randn(self.batch, channels, *shape, device=device) for shape in self.shapes]

@@ -1,0 +1,130 @@
+"""Swaps the fused loss, or failing that the fused decode, into a model's own criterion."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+
+from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, Verdict
+from yolo11_fast.integration.criterion.forms import assigners_of, concatenated, read_settings
+from yolo11_fast.integration.criterion.pair import WEIGHTS, PairSwap, WeightedPairSwap
+from yolo11_fast.integration.criterion.parts import attached, branch_losses, fingerprint, replica_of, values_of
+from yolo11_fast.integration.criterion.probe import CPU, probe_batch, probe_logits, tried
+from yolo11_fast.integration.criterion.trial import disagreement
+from yolo11_fast.integration.notes import forget_notes, note
+from yolo11_fast.integration.swap import runs_as_stock, swap_out
+from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.label_flag import LabelFlag
+
+UNKNOWN = "it is not built like YOLO11's loss"
+
+
+def accelerate_criterion(criterion: Any, *, decode: bool = True, loss: bool = True) -> None:
+    """Swap in, in place, what a probe shows to be the same, and note why the rest stays stock."""
+    branches = branch_losses(criterion)
+    if not branches or not callable(criterion):
+        note(criterion, LOSS_PART, UNKNOWN)
+        return
+    for branch in branches.values():
+        BranchSwap.install(branch, decode=decode, loss=loss)
+        note(branch, LOSS_PART, obstacle := branch.loss_obstacle())
+        note(branch, DECODE_PART, obstacle and branch.decode_obstacle())
+    if not isinstance(criterion, BranchSwap):
+        PairSwap.install(criterion)
+        criterion.gather_notes()
+    vars(criterion)["_fast_plain"] = not _whole_obstacle(criterion) and not tried(lambda: _levels_fault(criterion))
+
+
+def restore_criterion(criterion: Any) -> None:
+    for owner in (*branch_losses(criterion).values(), criterion):
+        swap_out(owner)
+        forget_notes(owner)
+
+
+def takes_levels(criterion: Any) -> bool:
+    """Whether the criterion also takes the head's logits level by level, with nothing concatenated."""
+    return not runs_as_stock() and not _plain_obstacle(criterion)
+
+
+def capture_obstacle(criterion: Any) -> str | None:
+    """Why a CUDA graph cannot replay a call of the criterion, or None."""
+    if reason := _plain_obstacle(criterion):
+        return f"the loss reads values on the host, as {reason}"
+    if runs_as_stock():
+        return "stock's loss was asked for"
+    if isinstance(criterion, WeightedPairSwap) and not criterion.send_weights():
+        return "its branch weights are not plain numbers"
+    devices = [torch.device(branch.device) for branch in branch_losses(criterion).values()]
+    return None if dispatch.is_on("twins") else next(filter(None, map(dispatch.device_obstacle, devices)), None)
+
+
+def capture_key(criterion: Any) -> Hashable:
+    """All that a graph of a call holds fixed, for a criterion with no `capture_obstacle`."""
+    key: list[Hashable] = [id(criterion), values_of(criterion)]
+    for branch in branch_losses(criterion).values():
+        key += [read_settings(branch, branch._fast_form, assigner) for assigner in assigners_of(branch)]
+        weights = getattr(branch, "class_weights", None)
+        key += [fingerprint(branch), weights is None or weights.data_ptr(), getattr(branch, "aux_loss_ratio", 0)]
+    if not isinstance(criterion, WeightedPairSwap):
+        key += [getattr(criterion, name, None) for name in WEIGHTS]
+    return tuple(key)
+
+
+def raise_label_errors(criterion: Any) -> None:
+    """Wait for the device, and raise if the criterion has met a bad label."""
+    for flag in _flags(criterion):
+        flag.check()
+
+
+def poll_label_errors(criterion: Any) -> None:
+    """Like `raise_label_errors`, but never waits, so an error comes a step or two late. Each eager call polls too."""
+    for flag in _flags(criterion):
+        flag.poll()
+
+
+def _flags(criterion: Any) -> Iterator[LabelFlag]:
+    return filter(None, (vars(branch).get("_fast_local") for branch in branch_losses(criterion).values()))
+
+
+def _whole_obstacle(criterion: Any) -> str | None:
+    """Why the fused loss is not all of every branch's loss, or None."""
+    if not isinstance(criterion, BranchSwap | PairSwap):
+        return UNKNOWN
+    for branch in branch_losses(criterion).values():
+        if not isinstance(branch, BranchSwap):
+            return "a branch's loss was replaced"
+        if reason := branch.loss_obstacle():
+            return reason
+        if not branch.is_whole():
+            return "it has terms of its own"
+    return attached(criterion) if isinstance(criterion, PairSwap) else None
+
+
+def _plain_obstacle(criterion: Any) -> str | None:
+    return _whole_obstacle(criterion) or (None if criterion._fast_plain else "it does more than add up its branches")
+
+
+def _levels_fault(criterion: Any) -> str | None:
+    """Whether the code around the branches' losses passes logits by level on, and takes its weights as tensors."""
+    stock, fused, logits = replica_of(criterion, CPU), replica_of(criterion, CPU), {}
+    for seed, (name, original) in enumerate(branch_losses(criterion).items()):
+        branch, form = branch_losses(fused)[name], original._fast_form
+        BranchSwap.install(branch, decode=False, loss=True)
+        known = Verdict(probed=fingerprint(branch), checked={(CPU, torch.float32)})
+        vars(branch).update(_fast_form=form, _fast_loss=known)
+        logits[name] = probe_logits(branch, form, seed)
+        if max(form.branch_counts) > 1:
+            logits[name] += probe_logits(branch, form, seed + 1)
+    if not isinstance(fused, BranchSwap):
+        PairSwap.install(fused)
+        vars(fused)["_fast_plain"] = True
+    batch, before = probe_batch(branch.nc), values_of(stock)
+
+    def call(replica: Any, logits: dict[str, Any]) -> Any:
+        return replica(logits.get("", logits), batch)
+
+    return disagreement(
+        lambda logits: call(stock, {name: concatenated(preds) for name, preds in logits.items()}),
+        lambda logits: call(fused, logits),
+        logits,
+    ) or (None if values_of(stock) == before else "its state")
