@@ -1,7 +1,7 @@
 """The `yolo11-fast` command. Modules that need Ultralytics are imported by the commands that use them."""
 
 import importlib.util
-import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
-import yolo11_fast
 from yolo11_fast.bench import parts as catalogue
 from yolo11_fast.bench.scenario import Scenario
 from yolo11_fast.bench.session import Session
 from yolo11_fast.bench.timer import CannotTimeError, kernel_device, require_gpu
-from yolo11_fast.bench.worker import JobError, mend_interpreter
+from yolo11_fast.bench.worker import Job, JobError, mend_interpreter
 from yolo11_fast.integration.plan import Plan
+from yolo11_fast.integration.reporting import report
 from yolo11_fast.ops import dispatch
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -75,25 +75,15 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
     return arguments
 
 
-def interpret_without_gpu() -> bool:
-    """Return whether the processes that run jobs will use Triton's interpreter."""
-    if not dispatch.HAS_TRITON:
-        raise click.ClickException("Triton is not installed. PyTorch's CUDA builds for Linux bring it.")
-    if interpreting := kernel_device().type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
-    return interpreting
-
-
 def open_scenario(command: str, words: Sequence[str], output: Path | None, rehearse: bool, **options: Any) -> Scenario:
     folder = output or Path("results", f"{command}-rehearsal" if rehearse else command).resolve()
     scenario = Scenario(folder, parse(words), rehearse, **options)
     if not rehearse:
         require_gpu()
-    interpret_without_gpu()
     return scenario
 
 
-def matching_jobs(parts: Sequence[str], scenario: Scenario, match: str) -> list[Any]:
+def matching_jobs(parts: Sequence[str], scenario: Scenario, match: str) -> list[Job]:
     if not (jobs := catalogue.jobs_of(parts, scenario, match)):
         raise ValueError(f"--match: expected a part of a job's name, but no job of {', '.join(parts)} has {match!r}")
     return jobs
@@ -141,7 +131,7 @@ def train(words: Sequence[str]) -> None:
     except FileNotFoundError as error:
         raise click.UsageError(f"model: {error}") from None
     yolo.train(**arguments)
-    click.echo(yolo11_fast.report(yolo))
+    click.echo(report(yolo))
 
 
 @main.command()
@@ -149,15 +139,19 @@ def train(words: Sequence[str]) -> None:
 @click.option("--full-size", is_flag=True, help="Also at YOLO11's real sizes. Needs a GPU with much memory.")
 def check(match: str, full_size: bool) -> None:
     """Is every kernel right on this machine? Without a GPU, asks Triton's interpreter."""
-    interpreting = interpret_without_gpu()
+    interpreting = kernel_device().type == "cpu"
     if interpreting and full_size:
         raise click.UsageError("--full-size needs a GPU")
-    with tempfile.TemporaryDirectory() as folder:
-        with clear_errors():
-            scenario = Scenario(Path(folder))
-            jobs = matching_jobs(("check", "check-edges", "check-full-size")[: 2 + full_size], scenario, match)
-            session = Session(scenario)
-        session.run(jobs)
+    if not dispatch.HAS_TRITON:
+        raise click.ClickException("Triton is not installed. PyTorch's CUDA builds for Linux bring it.")
+    scenario = Scenario(Path(tempfile.mkdtemp(prefix="yolo11-fast-check-")))
+    with clear_errors():
+        jobs = matching_jobs(("check", "check-edges", "check-full-size")[: 2 + full_size], scenario, match)
+        session = Session(scenario)
+    if session.run(jobs):
+        shutil.rmtree(scenario.folder)
+    else:
+        click.echo(f"The tracebacks are in {session.worker.log}.")
     rows = session.results.rows.values()
     ratios = [row.metrics["error_ratio"] for row in rows if not row.error]
     where = "in Triton's interpreter" if interpreting else f"on {session.machine['gpu']}"
@@ -217,10 +211,9 @@ def demo() -> None:
     """Train YOLO11n on a generated data set, stock beside accelerated. Needs no download, and no GPU."""
     with clear_errors():
         from yolo11_fast.bench import demo as demonstration
-    folder = Path("results").resolve()
-    folder.mkdir(exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix="demo-", dir=folder))
-    if interpret_without_gpu():
+    folder = Path("results", "demo").resolve()
+    (folder / "results.json").unlink(missing_ok=True)
+    if kernel_device().type == "cpu":
         scenario = Scenario(folder, {"batch": 4, "imgsz": 64}, images=8)
         raise SystemExit(int(not demonstration.compare_in_interpreter(Session(scenario))))
     raise SystemExit(int(not demonstration.time_on_gpu(Session(Scenario(folder)))))

@@ -44,20 +44,31 @@ def check_op(identifier: str, dtype: torch.dtype, rehearsing: bool) -> Row:
 
 
 def time_op(identifier: str, dtype: torch.dtype, variant: str, rehearsing: bool) -> Row:
+    """On the most crowded inputs, plain PyTorch may not fit in memory. That is a finding, not a failure."""
     timer, case = Timer(rehearsing), _case(identifier, rehearsing)
-    checked = check_op(identifier, dtype, rehearsing).metrics if variant == OURS else {}
+    if variant != OURS:
+        try:
+            return _time_case(timer, case, dtype, variant)
+        except torch.OutOfMemoryError:
+            return Row(notes=["out of memory"])
+    try:
+        checked = check_op(identifier, dtype, rehearsing)
+    except torch.OutOfMemoryError:
+        checked = Row(notes=["not checked at this size, as the twin runs out of memory"])
+    row = _time_case(timer, case, dtype, variant)
+    return replace(row, metrics=row.metrics | checked.metrics, notes=row.notes + checked.notes)
+
+
+def _time_case(timer: Timer, case: Case, dtype: torch.dtype, variant: str) -> Row:
     functions = {OURS: case.fused, STOCK: case.twin, **case.peers}
-    function = (
-        _compiled(case.twin if case.discrete else functions[STOCK]) if variant == COMPILED else functions[variant]
-    )
+    if variant == COMPILED:  # Where stock makes choices, it does so on the host, and only the twin compiles whole.
+        functions[COMPILED] = _compiled(case.twin if case.discrete else functions[STOCK])
     inputs = case.inputs(dtype, timer.device)
-    row = _measure(timer, lambda: function(**inputs), differentiable(inputs), strict=variant == OURS)
-    row.metrics.update(checked)
+    row = _measure(timer, lambda: functions[variant](**inputs), differentiable(inputs), strict=variant == OURS)
     if gpu_ms := row.metrics.get("gpu_ms"):
         if case.least_bytes:
-            row.metrics["bandwidth_share"] = (
-                sum(case.least_bytes(dtype.itemsize)) / gpu_ms / copy_bytes_per_ms(rehearsing)
-            )
+            bytes_per_ms = sum(case.least_bytes(dtype.itemsize)) / gpu_ms
+            row.metrics["bandwidth_share"] = bytes_per_ms / copy_bytes_per_ms(timer.rehearsing)
         if any(case.flops):
             row.metrics["tflops"] = sum(case.flops) / gpu_ms / 1e9
     return row
@@ -72,7 +83,7 @@ def time_module(name: str, scale: str, batch: int, pixels: int, variant: str, re
     ours, _ = _build(fused_modules, name, scale, pixels)
     ours.load_state_dict(stock.state_dict())
     for module in (stock, ours):
-        module.to(timer.device, memory_format=torch.channels_last)
+        module.to(timer.device).to(memory_format=torch.channels_last)
     maps = [torch.randn(batch, *shape).to(timer.device, dtype, memory_format=torch.channels_last) for shape in shapes]
     inputs = [each.requires_grad_() for each in maps]
 

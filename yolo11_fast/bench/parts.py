@@ -92,7 +92,7 @@ def _modules(scenario: Scenario, variants: Sequence[str]) -> Iterator[Job]:
         yield Job(Key("module", f"{name}-{scale}-b16-640px", variant), run)
 
 
-def whole_runs(kind: str, scenario: Scenario, variants: Iterable[str], optimizer: str | None = None) -> Iterator[Job]:
+def whole_runs(kind: str, scenario: Scenario, variants: Iterable[str], optimizer: str = "") -> Iterator[Job]:
     from yolo11_fast.bench import runs  # The other parts work without Ultralytics.
 
     functions: dict[str, Callable[..., Any]] = {
@@ -138,7 +138,7 @@ def _compiled_runs(scenario: Scenario) -> Iterator[Job]:
 def _breakdown(scenario: Scenario) -> Iterator[Job]:
     for swap in SWAPS:
         kind = SWAPS_OF_OTHER_RUNS.get(swap, "step")
-        optimizer = _optimizers(scenario)[0] if kind == "step" else None
+        optimizer = _optimizers(scenario)[0] if kind == "step" else ""
         yield from whole_runs(kind, scenario, [OURS, f"without {swap}"], optimizer)
 
 

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 
 from yolo11_fast.bench.results import Key, Row
+from yolo11_fast.bench.timer import kernel_device
 from yolo11_fast.ops import dispatch
 
 SHARED_SECONDS, ALONE_SECONDS, EXIT_SECONDS = 600, 4 * 3600, 20
@@ -42,7 +44,7 @@ def mend_interpreter() -> None:
 
 
 class Worker:
-    """What it prints goes to `log`."""
+    """What it prints goes to `log`. Without a GPU, it runs kernels in Triton's interpreter."""
 
     def __init__(self, log: Path, rehearsing: bool = False) -> None:
         self.log, self._rehearsing = log, rehearsing
@@ -103,7 +105,8 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, self.log, self._rehearsing))
-        process.start()
+        with patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if kernel_device().type == "cpu" else {}):
+            process.start()
         theirs.close()
         return process, ours
 
