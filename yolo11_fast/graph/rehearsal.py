@@ -51,7 +51,7 @@ class Screen(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in op.namespace:
             raise NotCapturableError(f"it talks to other ranks ({op}), which do not capture at the same step")
-        if self._warming_up:  # First calls may check themselves and fill caches.
+        if self._warming_up or _is_copy_to_pinned_memory(op, args):  # First calls may check themselves and fill caches.
             return op(*args, **(kwargs or {}))
         if _reads_a_value(op, args):
             raise NotCapturableError(f"it reads a tensor's value on the host ({op})")
@@ -77,6 +77,11 @@ class Screen(TorchDispatchMode):
                 self._seen.add(storage._cdata)
                 storages.append(storage)
         return storages
+
+
+def _is_copy_to_pinned_memory(op: Any, args: Any) -> bool:
+    """Without a wait, as the loss reports bad labels."""
+    return op is aten.copy_.default and len(args) > 2 and args[2] and args[1].is_cuda and args[0].is_pinned()
 
 
 def _reads_a_value(op: Any, args: Any) -> bool:

@@ -86,7 +86,7 @@ class ModelStep(CapturedStep):
         if getattr(model, "criterion", None) is None:
             model.prepare_criterion()
         loss_obstacle = criteria.capture_obstacle(model.criterion)
-        settings = model._fast_plan.failure, loss_obstacle or criteria.capture_key(model.criterion)
+        settings = model._fast_plan.failure, None if loss_obstacle else criteria.capture_key(model.criterion)
         if settings != self._settings:
             self._settings = settings
             self.release()
@@ -104,6 +104,10 @@ class ModelStep(CapturedStep):
     def _stock_loss(self, batch: Batch) -> Any:
         with as_stock():
             return self.model.uncaptured_loss(batch)
+
+    def _try_capture(self, call: Call, signature: Hashable) -> StepGraph | None:
+        criteria.raise_label_errors(self.model.criterion)  # In warm-up, the error would pass for a failed capture.
+        return super()._try_capture(call, signature)
 
     def _capture(self, call: Call, pool: CudaPool) -> StepGraph | None:
         graph = super()._capture(call, pool)

@@ -1,0 +1,195 @@
+"""`capture_step` in a loop of one's own, beside the stock model."""
+
+import copy
+import os
+import pickle
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+from ultralytics.nn.modules import Conv
+from ultralytics.nn.tasks import PoseModel, yaml_model_load
+from ultralytics.utils.loss import v8DetectionLoss
+
+from tests.graph.conftest import counts, place  # noqa: F401
+from tests.graph.stand_in import recorded_graphs
+from tests.support import SMALL, assert_same, detection_model, kernel_calls, random_batch
+from yolo11_fast.integration.api import accelerate, restore
+from yolo11_fast.integration.notes import notes_of
+from yolo11_fast.integration.step import capture_step
+from yolo11_fast.ops import dispatch
+
+GRAPH, LOSS = "step graph", "loss inside the step graph"
+LABEL_COUNTS = [(2, 3), (1, 4), (3, 1), (0, 0), (5, 0), (2, 2)]
+
+
+@pytest.fixture
+def twins():
+    with dispatch.twins():
+        yield
+
+
+def pair(stock=None, device="cpu"):
+    stock = (stock or detection_model()).to(device)
+    return capture_step(accelerate(copy.deepcopy(stock))), stock
+
+
+def compare_steps(ours, stock, steps, make_batch=random_batch, tolerance=2e-3):
+    """Both take each step from the same weights, with gradients accumulated over two. Returns which were replayed."""
+    replayed, network = "", getattr(ours, "module", ours)
+    for step in range(steps):
+        batch = make_batch(LABEL_COUNTS[step % len(LABEL_COUNTS)], device=next(ours.parameters()).device)
+        batch["im_file"], seen = [f"{step}.jpg"] * 2, []
+        for model in (ours, stock):
+            loss, items = model(dict(batch))
+            (loss.sum() * (step + 1)).backward()
+            gradients = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
+            seen.append([loss, items, gradients, torch.cat([buffer.flatten() for buffer in model.buffers()])])
+        assert_same(*seen, tolerance)
+        if step % 2:
+            torch.optim.SGD(stock.parameters(), lr=1e-4).step()
+            ours.load_state_dict(stock.state_dict())
+            ours.zero_grad(), stock.zero_grad()
+        replayed += "-" if network._fast_local.reason else "+"
+    return replayed
+
+
+def test_replays_the_real_kernels(counts, device):
+    ours, stock = pair(device=device)
+    assert compare_steps(ours, stock, 4, lambda *args, **kwargs: random_batch(*args, (32, 32), **kwargs)) == "--++"
+    assert notes_of(ours) == {GRAPH: None, LOSS: None}
+    assert all(map(kernel_calls, ("batch_norm_act", "psa_attention", "sppf_pool", "detection_loss")))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_under_autocast_a_replay_equals_the_uncaptured_step(place, twins, dtype):
+    ours, _ = pair(device=place)
+    uncaptured = copy.deepcopy(ours)
+    with torch.autocast(place.type, dtype, cache_enabled=False):
+        assert compare_steps(ours, uncaptured, 4, tolerance=2e-2) == "--++"
+
+
+def test_a_changed_gain_or_criterion_is_followed(place, twins):
+    ours, stock = pair(device=place)
+    assert compare_steps(ours, stock, 4) == "--++"
+    for model in (ours, stock):
+        model.criterion.assigner.topk = 3
+    assert compare_steps(ours, stock, 6) == "-----+"
+    for model in (ours, stock):
+        model.args.box, model.criterion = 1.0, None
+    assert compare_steps(ours, stock, 2) == "--"
+
+
+def test_end_to_end_weights_follow_their_schedule(place, twins):
+    ours, stock = pair(detection_model(yaml_model_load(SMALL) | {"end2end": True}), place)
+    assert compare_steps(ours, stock, 4) == "--++"
+    for model in (ours, stock):
+        model.criterion.updates = 50
+        model.criterion.update()
+    assert compare_steps(ours, stock, 6).endswith("+")
+
+
+def test_with_an_edited_loss_the_network_alone_is_captured(place, twins):
+    class Edited(v8DetectionLoss):
+        def loss(self, preds, batch):
+            loss, items = super().loss(preds, batch)
+            return loss * (1 + int(batch["im_file"][0][0])), items
+
+    stock = detection_model().to(place)
+    ours, _ = pair(stock, place)
+    ours.criterion, stock.criterion = Edited(ours), Edited(stock)
+    assert compare_steps(ours, stock, 4) == "--++"
+    assert notes_of(ours)[GRAPH] is None
+    assert notes_of(ours)[LOSS]
+
+
+def test_a_pose_model_has_its_network_captured(place, twins):
+    def with_keypoints(*args, **kwargs):
+        batch = random_batch(*args, **kwargs)
+        return batch | {"keypoints": torch.rand(len(batch["cls"]), 2, 3).to(batch["img"].device)}
+
+    config = yaml_model_load(SMALL) | {"kpt_shape": [2, 3], "head": [[[2, 5], 1, "Pose", ["nc", "kpt_shape"]]]}
+    assert compare_steps(*pair(detection_model(config, model_class=PoseModel), place), 5, with_keypoints) == "--+++"
+
+
+def test_a_bad_label_in_a_replayed_step_is_named(place, twins):
+    ours, stock = pair(device=place)
+    compare_steps(ours, stock, 3)
+    batch = random_batch(device=place)
+    batch["cls"][0] = 7
+    with pytest.raises(ValueError, match="class"):
+        for _ in range(200):
+            ours(batch)[0].sum().backward()
+
+
+def test_a_fused_step_that_disagrees_with_stock_gives_way_to_stock(counts, twins, monkeypatch, caplog):
+    ours, stock = pair()
+    swapped = type(ours.model[1])
+    fused = swapped.fused
+    assert isinstance(ours.model[1], Conv)
+    monkeypatch.setattr(swapped, "fused", lambda block, *args: fused(block, *args).flip(3))
+    for _ in range(3):
+        ours(random_batch())
+    ours.load_state_dict(stock.state_dict())
+    assert compare_steps(ours, stock, 2, tolerance=1e-6) == "--"
+    assert "disagreed with stock" in notes_of(ours)[GRAPH]
+    assert caplog.text.count("disagreed with stock") == 1
+
+
+def test_copies_pickles_evaluation_and_restore_have_no_graph(counts, twins):
+    ours, stock = pair()
+    compare_steps(ours, stock, 4)
+    replays = counts["replays"]
+    copy.deepcopy(ours)(random_batch())
+    assert b"yolo11_fast" not in pickle.dumps(ours)
+    with torch.no_grad():
+        ours(random_batch())
+    restore(ours)(random_batch())
+    assert counts["replays"] == replays
+
+
+def test_on_a_cpu_and_for_other_models_it_says_why_not():
+    ours, stock = pair()
+    with dispatch.twins():
+        ours(random_batch())
+    assert "NVIDIA GPU" in notes_of(ours)[GRAPH]
+    with pytest.raises(TypeError, match="model: expected an accelerated Ultralytics network, got DetectionModel"):
+        capture_step(stock)
+
+
+def train_one_rank(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    stock = detection_model()
+    stock.spare = nn.Linear(1, 1)  # No rank uses it.
+    with recorded_graphs(), dispatch.twins():
+        ours, stock = (
+            DistributedDataParallel(model, find_unused_parameters=True, broadcast_buffers=False)
+            for model in pair(stock)
+        )
+        torch.manual_seed(rank)
+        assert compare_steps(ours, stock, 2) == "--"
+        if rank:  # This rank captures later than the other, and has no labels.
+            ours.module._fast_local.release()
+        replayed = compare_steps(
+            ours, stock, 6, lambda counts, **options: random_batch((0, 0) if rank else counts, **options)
+        )
+        assert replayed == ("-----+" if rank else "++++++")
+        synchronised = capture_step(nn.SyncBatchNorm.convert_sync_batchnorm(accelerate(detection_model())))
+        for norm in synchronised.modules():
+            if isinstance(norm, nn.SyncBatchNorm):  # It has no kernels for the CPU.
+                norm.__class__ = type(
+                    "Local", (nn.SyncBatchNorm,), {"forward": nn.modules.batchnorm._BatchNorm.forward}
+                )
+        for _ in range(3):
+            synchronised(random_batch())
+        assert "SyncBatchNorm" in notes_of(synchronised)[GRAPH]
+    distributed.destroy_process_group()
+
+
+def test_two_ranks_reduce_every_gradient(tmp_path):
+    # A fork saves each rank its imports, but is not safe once CUDA is in use.
+    method = "spawn" if torch.cuda.is_available() else "fork"
+    torch.multiprocessing.start_processes(train_one_rank, (tmp_path / "store",), nprocs=2, start_method=method)
