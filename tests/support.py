@@ -4,8 +4,12 @@ from pathlib import Path
 
 import torch
 import ultralytics
+from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
+
+import yolo11_fast
+from yolo11_fast.ops import dispatch
 
 SMALL = str(Path(__file__).with_name("small.yaml"))
 OLDEST = ultralytics.__version__ == "8.3.0"
@@ -33,3 +37,45 @@ def train_arguments(data, folder, **overrides):
     """For the shortest `YOLO.train` that still takes steps, validates and saves."""
     usual = {"epochs": 1, "batch": 4, "nbs": 4, "imgsz": 64, "workers": 0, "plots": False, "amp": False}
     return {"data": str(data), "project": str(folder), "device": "cpu", **usual, **overrides}
+
+
+def randomise_norms(module):
+    """Fresh BatchNorms are the identity, which hides mistakes."""
+    for norm in module.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.eps, norm.momentum = 1e-3, 0.03
+            with torch.no_grad():
+                norm.weight.uniform_(0.5, 1.5), norm.bias.normal_(0, 0.3)
+                norm.running_mean.normal_(0, 0.3), norm.running_var.uniform_(0.5, 1.5)
+    return module
+
+
+def forward_and_backward(module, inputs):
+    """Outputs, all gradients and all buffers, after one call on a tensor or a list of them."""
+    inputs = tree_map(lambda tensor: tensor.clone().requires_grad_(), inputs)
+    leaves = tree_leaves(inputs)
+    outputs = [leaf for leaf in tree_leaves(module(inputs)) if isinstance(leaf, torch.Tensor)]
+    sum((output * output.detach().cos()).sum() for output in outputs).backward()
+    gradients = [leaf.grad for _, leaf in sorted(module.named_parameters()) if leaf.grad is not None]
+    return {
+        "outputs": outputs,
+        "input gradients": [leaf.grad for leaf in leaves if leaf.grad is not None],
+        "weight gradients": [torch.cat([gradient.flatten() for gradient in gradients])] if gradients else [],
+        "buffers": [buffer for _, buffer in sorted(module.named_buffers())],
+    }
+
+
+def assert_same(got, expected, tolerance=1e-4):
+    """Each tensor agrees to `tolerance` of its largest value."""
+    assert tree_structure(got) == tree_structure(expected)
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * theirs.abs().max().item())
+
+
+def kernel_calls(op):
+    return dispatch.calls[op, dispatch.KERNEL]
+
+
+def reasons(model, part):
+    """What `report` says of the parts whose name starts with `part`: None for accelerated, or why not."""
+    return {entry.reason for entry in yolo11_fast.report(model).entries if entry.part.startswith(part)}

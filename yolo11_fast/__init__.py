@@ -1,1 +1,8 @@
 """Fused Triton kernels that make YOLO11 train faster on NVIDIA GPUs."""
+
+from yolo11_fast import nn, ops
+from yolo11_fast.integration.api import accelerate, capture_step, restore
+from yolo11_fast.integration.plan import SWAPS
+from yolo11_fast.integration.reporting import report
+
+__all__ = ["SWAPS", "accelerate", "capture_step", "nn", "ops", "report", "restore"]

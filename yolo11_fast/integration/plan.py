@@ -22,7 +22,9 @@ class Plan:
     def skipping(cls, names: Iterable[str]) -> Self:
         skip = frozenset([names] if isinstance(names, str) else names)
         if unknown := skip - set(SWAPS):
-            raise ValueError(f"skip: expected names from {', '.join(SWAPS)}, got {', '.join(sorted(map(repr, unknown)))}")
+            raise ValueError(
+                f"skip: expected names from {', '.join(SWAPS)}, got {', '.join(sorted(map(repr, unknown)))}"
+            )
         return cls(skip)
 
     def fail(self, reason: str) -> None:

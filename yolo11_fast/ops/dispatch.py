@@ -15,6 +15,7 @@ if HAS_TRITON:
 
 INTERPRETING = HAS_TRITON and launch.INTERPRETING
 KERNEL = "kernel"
+ASKED_FOR_TWIN = "the twin was asked for"
 
 # Calls so far in this process, by op and then KERNEL or the reason for the twin.
 calls: Counter[tuple[str, str]] = Counter()
@@ -106,7 +107,7 @@ def obstacle(tensor: torch.Tensor) -> str | None:
 def takes_kernel(op: str, tensor: torch.Tensor, own_obstacle: Callable[[], str | None] | None = None) -> bool:
     """Decide for one call of `op`. `own_obstacle` is asked last, so it may use Triton and the device's properties."""
     asked_for_twin = is_on("twins")
-    reason = "the twin was asked for" if asked_for_twin else obstacle(tensor)
+    reason = ASKED_FOR_TWIN if asked_for_twin else obstacle(tensor)
     if reason is None and own_obstacle is not None:
         reason = own_obstacle()
     if reason and is_on("strict") and not asked_for_twin:

@@ -1,4 +1,4 @@
-"""How blocks hand results on: a residual joins the layer that it skips, and parts are written where they concatenate."""
+"""How blocks hand results on: a residual joins the last layer, and parts are written where they concatenate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _global
+
+from yolo11_fast.reference.layout import memory_format_of
 
 # Given a tensor like the result, the memory to write that result to, if there is any.
 Slot = Callable[[Tensor], Tensor | None]
@@ -70,9 +72,8 @@ class Concatenation:
         if self.filled + channels > self.width:
             return None
         if self.buffer is None:
-            layout = torch.channels_last if like.stride(1) == 1 else torch.contiguous_format
             shape = (batch, self.width, *size)
-            self.buffer = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+            self.buffer = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format_of(like))
         return self.buffer[:, self.filled : self.filled + channels] if self._fits(like) else None
 
     def _fits(self, part: Tensor) -> bool:

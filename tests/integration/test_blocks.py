@@ -1,0 +1,324 @@
+"""Swapped blocks compute what stock computes, and never skip an edit or something attached."""
+
+import copy
+import io
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize, prune
+from torch.utils.checkpoint import checkpoint
+from ultralytics.nn.modules import block, conv
+from ultralytics.utils.torch_utils import fuse_conv_and_bn
+
+from tests.support import assert_same, forward_and_backward, kernel_calls, randomise_norms, reasons
+from yolo11_fast import accelerate, ops, report, restore
+from yolo11_fast.integration.swap import Swap
+from yolo11_fast.ops import dispatch
+from yolo11_fast.verify.graph_safety import forbid_host_sync
+
+pytestmark = pytest.mark.both_versions
+
+BLOCKS = {
+    "Conv": (lambda: conv.Conv(16, 37, 3), "batch_norm_act"),
+    "C3k2": (lambda: block.C3k2(16, 16, 2), "batch_norm_act"),
+    "C3k2 of C3k": (lambda: block.C3k2(16, 32, 1, True), "batch_norm_act"),
+    "C2f without shortcut": (lambda: block.C2f(16, 16), "batch_norm_act"),
+    "SPPF": (lambda: block.SPPF(16, 16), "sppf_pool"),
+    "Attention": (lambda: block.Attention(16, 2), "psa_attention"),
+    "C2PSA": (lambda: block.C2PSA(16, 16), "psa_attention"),
+}
+
+
+def pair(build, device):
+    stock = randomise_norms(build()).to(device)
+    return accelerate(copy.deepcopy(stock)), stock
+
+
+def image(device, layout=torch.channels_last):
+    return torch.randn(2, 16, 5, 6, device=device).contiguous(memory_format=layout)
+
+
+def assert_agree(ours, stock, device):
+    x = image(device)
+    assert_same(forward_and_backward(ours, x), forward_and_backward(stock, x))
+
+
+def fold(module):
+    for layer in module.modules():
+        if isinstance(layer, conv.Conv):
+            layer.conv = fuse_conv_and_bn(layer.conv, layer.bn)
+            del layer.bn
+            layer.forward = layer.forward_fuse
+    return module.eval()
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_block_equals_stock_through_the_kernels(name, device, strict):
+    build, op = BLOCKS[name]
+    ours, stock = pair(build, device)
+    assert_agree(ours, stock, device)
+    assert kernel_calls(op)
+    assert reasons(ours, "") == {None}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_structure_equals_stock_in_eval_mode_and_with_frozen_weights(name, layout, device):
+    ours, stock = (module.eval().requires_grad_(False) for module in pair(BLOCKS[name][0], device))
+    x = image(device, layout)
+    with dispatch.twins():
+        assert_same(forward_and_backward(ours, x), forward_and_backward(stock, x))
+    assert dispatch.calls
+
+
+def test_parts_are_written_where_they_concatenate(device, strict):
+    ours = accelerate(block.C3k2(16, 32, 1, True).to(device))
+    x = image(device)
+    ours(x)
+    with forbid_host_sync() as trace:
+        ours(x)
+    # The interpreter copies whole storages, which have one dimension.
+    moves = [
+        op
+        for op, arguments in trace
+        if op.overloadpacket.__name__ in ("cat", "add", "copy_") and len(arguments[0][0]) == 4
+    ]
+    assert trace and not moves
+
+
+@pytest.mark.parametrize("fold_first", [True, False])
+def test_folded_block_runs_kernels_and_restores(fold_first, device, strict):
+    stock = randomise_norms(block.C2PSA(16, 16)).to(device)
+    ours = copy.deepcopy(stock)
+    ours = accelerate(fold(ours)) if fold_first else fold(accelerate(ours))
+    x = image(device)
+    with torch.no_grad():
+        assert_same(ours(x), fold(stock)(x))
+        assert kernel_calls("psa_attention") and reasons(ours, "") == {None}
+        dispatch.calls.clear()
+        assert torch.equal(restore(ours)(x), stock(x))
+    assert not dispatch.calls
+
+
+def test_autocast_stays_close_to_stock_and_keeps_its_dtypes(device, strict):
+    ours, stock = pair(lambda: nn.Sequential(block.PSABlock(16, num_heads=2), block.C3k2(16, 16)), device)
+    x = image(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert ours[0](x).dtype == stock[0](x).dtype
+        assert_same(ours(x), stock(x), tolerance=0.05)
+    assert reasons(ours, "") == {None}
+
+
+class PastedAttention(nn.Module):
+    """The same arithmetic as stock's, under another name and in other words."""
+
+    def __init__(self):
+        super().__init__()
+        self.num_heads, self.key_dim, self.scale = 2, 4, 0.5
+        self.qkv, self.proj = conv.Conv(16, 32, act=False), conv.Conv(16, 16, act=False)
+        self.pe = conv.Conv(16, 16, 3, g=16, act=False)
+
+    def weights(self, scores):
+        return scores.softmax(-1)
+
+    def forward(self, x):
+        queries, keys, values = self.qkv(x).flatten(2).unflatten(1, (2, -1)).split((4, 4, 8), 2)
+        weights = self.weights(torch.einsum("bhcq,bhck->bhqk", queries, keys) * self.scale)
+        attended = torch.einsum("bhqk,bhck->bhcq", weights, values)
+        return self.proj(attended.reshape(x.shape) + self.pe(values.reshape(x.shape)))
+
+
+def test_pasted_copy_is_accelerated(device):
+    ours, stock = pair(PastedAttention, device)
+    assert_agree(ours, stock, device)
+    assert kernel_calls("psa_attention")
+
+
+def keeping_weights(self, scores):
+    self.last_weights = scores.softmax(-1)
+    return self.last_weights
+
+
+class Gated(block.Attention):
+    def __init__(self):
+        super().__init__(16, 2)
+        self.gate = 0.0
+
+    def forward(self, x):
+        return super().forward(x) + self.gate * x
+
+
+def edited(weights):
+    return type("Edited", (PastedAttention,), {"weights": weights})
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (edited(lambda _, scores: (1.01 * scores).softmax(-1)), "output"),
+        (edited(lambda _, scores: scores.clamp(max=30).softmax(-1)), "output"),
+        (edited(lambda _, scores: scores.softmax(-1).detach()), "gradient"),
+        (edited(lambda self, scores: nn.functional.dropout(scores.softmax(-1), 1e-9, self.training)), "random"),
+        (edited(keeping_weights), "last_weights"),
+        (Gated, "gate"),
+    ],
+)
+def test_edited_attention_is_left_alone(build, reason):
+    module = accelerate(build())
+    assert not isinstance(module, Swap) and isinstance(module.qkv, Swap)
+    assert reason in reasons(module, "attention").pop()
+
+
+def test_edit_of_the_stock_class_is_honoured_before_and_after_accelerate(device, monkeypatch):
+    early, stock = pair(lambda: block.Attention(16, 2), device)
+    original = block.Attention.forward
+    monkeypatch.setattr(block.Attention, "forward", lambda self, x: 2 * original(self, x))
+    for ours in (early, accelerate(copy.deepcopy(stock))):
+        assert_agree(ours, copy.deepcopy(stock), device)
+        assert None not in reasons(ours, "attention")
+
+
+class Doubled(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+def double_output(name):
+    return lambda module: module.get_submodule(name).register_forward_hook(lambda _, __, output: 2 * output)
+
+
+def double_input_gradient(name):
+    return lambda module: module.get_submodule(name).register_full_backward_hook(lambda _, of_x, __: (2 * of_x[0],))
+
+
+def replace_forward(module):
+    inner = module.m[0].attn.proj
+    inner.forward = lambda x: 2 * inner.bn(inner.conv(x))
+
+
+ATTACHMENTS = {
+    "hook on pe": (double_output("m.0.attn.pe"), "pe has a hook"),
+    "hook on pe.bn": (double_output("m.0.attn.pe.bn"), "pe.bn has a hook"),
+    "hook on bn": (double_output("cv1.bn"), "bn has a hook"),
+    "hook on a block with a residual": (double_output("m.0.attn"), None),
+    "hook on a sequence": (double_output("m.0.ffn"), None),
+    "hook on a convolution": (double_output("cv2.conv"), None),
+    "backward hook": (double_input_gradient("m.0.ffn.1"), None),
+    "pruned stencil": (lambda module: prune.l1_unstructured(module.m[0].attn.pe.conv, "weight", 0.5), "has a hook"),
+    "pruned convolution": (lambda module: prune.l1_unstructured(module.cv1.conv, "weight", 0.5), None),
+    "parametrised": (lambda module: parametrize.register_parametrization(module.cv1.bn, "weight", Doubled()), "Param"),
+    "replaced activation": (lambda module: setattr(module.cv1, "act", nn.ReLU()), "act is a ReLU"),
+    "replaced pe": (lambda module: setattr(module.m[0].attn, "pe", Doubled()), "(m.0.attn): "),
+    "dilated pe": (lambda module: vars(module.m[0].attn.pe.conv).update(dilation=(2, 2), padding=(2, 2)), "3×3"),
+    "replaced forward": (replace_forward, "forward is replaced"),
+}
+
+
+@pytest.mark.parametrize("name", ATTACHMENTS)
+@pytest.mark.parametrize("attach_first", [True, False])
+def test_nothing_attached_is_skipped(name, attach_first, device):
+    attach, reason = ATTACHMENTS[name]
+    stock = randomise_norms(block.C2PSA(16, 16)).to(device)
+    ours = copy.deepcopy(stock)
+    attach(stock)
+    for step in (attach, accelerate) if attach_first else (accelerate, attach):
+        step(ours)
+    with dispatch.twins():
+        assert_agree(ours, stock, device)
+    assert reason is None or reason in str(report(ours))
+
+
+def test_global_hook_sees_every_module(device):
+    seen = []
+    ours, stock = pair(lambda: block.C2PSA(16, 16), device)
+    with (
+        nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module.__class__)),
+        dispatch.twins(),
+    ):
+        ours(image(device)), stock(image(device))
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+
+
+def test_probe_and_first_call_leave_no_trace(device):
+    module, seen = block.C2PSA(16, 16).to(device), []
+    module.cv1.conv.register_forward_hook(lambda *_: seen.append(True))
+    x = image(device)
+    state = (torch.get_rng_state(), random.getstate())
+    accelerate(module)(x)
+    assert torch.equal(torch.get_rng_state(), state[0]) and random.getstate() == state[1]
+    assert seen == [True]
+    assert all(weight.grad is None for weight in module.parameters())
+    assert {count.item() for name, count in module.named_buffers() if "tracked" in name} == {1}
+
+
+@pytest.mark.parametrize("fault", ["disagreed", "failed"])
+def test_faulty_kernel_is_caught_on_the_first_batch(fault, device, monkeypatch, caplog):
+    ours, stock = pair(lambda: block.C2PSA(16, 16), device)
+    real = ops.psa_attention
+
+    def faulty(*args, **kwargs):
+        if fault == "failed":
+            raise RuntimeError("Failed to find C compiler")
+        return 1.01 * real(*args, **kwargs) + 0.01 * args[0][:, :8]
+
+    monkeypatch.setattr(ops, "psa_attention", faulty)
+    assert_agree(ours, stock, device)
+    assert len(caplog.records) == 1 and fault in caplog.text and fault in str(report(ours))
+
+
+def test_activation_checkpointing(device):
+    ours, stock = pair(lambda: block.C3k2(16, 16), device)
+    x = image(device).requires_grad_()
+    got, expected = (
+        torch.autograd.grad(checkpoint(module, x, use_reentrant=False).square().sum(), x) for module in (ours, stock)
+    )
+    assert_same(got, expected)
+
+
+def test_torch_compile_takes_a_swapped_block_whole(device):
+    ours, stock = pair(lambda: nn.Sequential(block.C3k2(16, 16), block.SPPF(16, 16), block.C2PSA(16, 16)), device)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    ours.compile(fullgraph=True, backend=backend)
+    assert_agree(ours, stock, device)
+    assert "yolo11_fast.psa_attention" in graphs[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_export_see_stock_operations(device):
+    ours, stock = (module.eval() for module in pair(lambda: block.C2PSA(16, 16), device))
+    x = image(device)
+    dispatch.calls.clear()
+    for traced in (torch.jit.trace(ours, x, check_trace=False), torch.export.export(ours, (x,)).module()):
+        assert_same(traced(x), stock(x))
+        assert "yolo11_fast." not in traced.code
+    assert not dispatch.calls
+
+
+def test_copies_stay_accelerated_and_pickles_are_stock(device):
+    ours = accelerate(accelerate(fold(block.C2PSA(16, 16).to(device))))
+    assert reasons(copy.deepcopy(ours), "") == {None}
+    torch.save(ours, saved := io.BytesIO())
+    assert b"_fast" not in saved.getvalue()
+    restore(ours)
+    assert not any(isinstance(module, Swap) or "_fast" in str(list(vars(module))) for module in ours.modules())
+    assert str(report(ours)).startswith("nothing is accelerated")
+
+
+def test_skip_leaves_a_swap_stock():
+    module = accelerate(block.C2PSA(16, 16), skip=["norm"])
+    assert reasons(module, "attention") == {None} and reasons(module, "norm") == {"it is named in `skip`"}
+    with pytest.raises(ValueError, match=r"skip: expected names from attention.*got 'batchnorm'"):
+        accelerate(module, skip=["batchnorm"])
+    with pytest.raises(TypeError, match=r"model: expected .* got str"):
+        accelerate("yolo11n.pt")
+
+
+def test_empty_batch(device):
+    assert accelerate(block.C2PSA(16, 16).to(device).eval())(image(device)[:0]).shape == (0, 16, 5, 6)

@@ -1,0 +1,190 @@
+"""Swapped heads and whole models, outside Ultralytics' trainer."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from ultralytics.nn import tasks
+from ultralytics.nn.modules.head import Detect
+from ultralytics.utils.tal import dist2bbox, make_anchors
+
+from tests.support import OLDEST, assert_same, detection_model, kernel_calls, random_batch, randomise_norms, reasons
+from yolo11_fast import accelerate, report
+from yolo11_fast.ops import dispatch
+from yolo11_fast.reference.head import Logits
+
+pytestmark = pytest.mark.both_versions
+
+
+def pair(stock, **options):
+    return accelerate(copy.deepcopy(randomise_norms(stock)), **options), stock
+
+
+def loss_and_gradient(model, batch):
+    loss, items = model(batch)
+    loss.sum().backward()
+    return loss, items, torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+
+
+def lone_head(head_class=Detect, channels=(8, 16)):
+    head = head_class(nc=3, ch=channels)
+    head.stride = torch.tensor([8.0, 16.0])
+    return head.eval()
+
+
+def features(device):
+    return [torch.randn(2, 8, 4, 6, device=device), torch.randn(2, 16, 2, 3, device=device)]
+
+
+def test_training_step_equals_stock_through_every_kernel(device, strict):
+    ours, stock = pair(detection_model().to(device))
+    batch = random_batch(device=device)
+    assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
+    assert_same(dict(ours.state_dict()), dict(stock.state_dict()))
+    assert all(kernel_calls(op) for op in ("psa_attention", "batch_norm_act", "sppf_pool", "detection_loss"))
+    assert reasons(ours, "") == {None}
+
+
+@pytest.mark.parametrize("channels", [1, 10])
+def test_any_number_of_input_channels(channels, device):
+    ours, stock = pair(detection_model(ch=channels).to(device))
+    batch = random_batch(device=device, channels=channels)
+    with dispatch.twins():
+        assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "model_class"),
+    [
+        ("yolo11n.yaml", tasks.DetectionModel),
+        ("yolo11n-seg.yaml", tasks.SegmentationModel),
+        ("yolo11n-pose.yaml", tasks.PoseModel),
+        ("yolo11n-obb.yaml", tasks.OBBModel),
+        ("yolov10n.yaml" if OLDEST else "yolo26n.yaml", tasks.DetectionModel),
+    ],
+)
+def test_released_models_keep_their_outputs(config, model_class, device):
+    ours, stock = pair(detection_model(config, model_class=model_class).to(device))
+    assert reasons(ours, "attention") == reasons(ours, "pool") == {None}
+    assert (reasons(ours, "decode") == {None}) == ("obb" not in config)
+    with dispatch.twins(), torch.no_grad():
+        for training, size in ((True, (128, 160)), (False, (64, 96)), (False, (96, 64))):
+            images = torch.rand(2, 3, *size, device=device)
+            got, expected = ours.train(training)(images), stock.train(training)(images)
+            if getattr(stock, "end2end", False) and not training:  # Its rows are ranked by nearly equal scores.
+                got, expected = ((output[0][..., 4], output[1]) for output in (got, expected))
+            assert_same(got, expected, 1e-3)
+
+
+def test_head_concatenates_only_for_those_who_look(device, monkeypatch):
+    model, batch, outputs, by_level = accelerate(detection_model().to(device)), random_batch(device=device), [], []
+    real = Logits.of
+    monkeypatch.setattr(Logits, "of", lambda *arguments: by_level.append(True) or real(*arguments))
+    with dispatch.twins():
+        expected = model(batch)
+        assert by_level == [True]
+        model.model[-1].register_forward_hook(lambda _, __, output: outputs.append(output))
+        assert_same(model(batch), expected)
+        assert_same(model.loss(batch, model(batch["img"])), expected)
+    assert by_level == [True]
+    assert isinstance(outputs[0][0] if OLDEST else outputs[0]["boxes"], torch.Tensor)
+
+
+def test_edited_loss_method_gets_stocks_logits(device):
+    class Regularised(tasks.DetectionModel):
+        def loss(self, batch, preds=None):
+            preds = self.forward(batch["img"])
+            loss, items = super().loss(batch, preds)
+            return loss + (preds[0] if OLDEST else preds["scores"]).square().mean(), items
+
+    ours, stock = pair(detection_model(model_class=Regularised).to(device))
+    batch = random_batch(device=device)
+    with dispatch.twins():
+        assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
+
+
+def test_augmented_prediction(device):
+    ours, stock = (model.eval() for model in pair(detection_model().to(device)))
+    images = torch.rand(1, 3, 64, 64, device=device)
+    with dispatch.twins(), torch.no_grad():
+        assert_same(ours(images, augment=True)[0], stock(images, augment=True)[0])
+
+
+def test_lone_head_decodes_with_the_kernel_and_follows_its_strides(device):
+    ours, stock = pair(lone_head().to(device), skip=["norm"])
+    maps = features(device)
+    for factor in (1, 2):
+        for head in (ours, stock):
+            head.stride.mul_(factor)
+            head.shape = None
+        assert_same(ours(list(maps)), stock(list(maps)))
+    assert kernel_calls("dfl_decode") >= 2
+
+
+def test_head_passes_through_torch_compile_whole(device):
+    ours, stock = pair(lone_head().to(device), skip=["norm"])
+    maps = features(device)
+    assert_same(torch.compile(ours, fullgraph=True, backend="aot_eager")(list(maps)), stock(list(maps)))
+
+
+class SixInputs(Detect):
+    """As forks for visible plus infrared have it: a second pair of branches, and the decode inside `forward`."""
+
+    def __init__(self, nc, ch):
+        super().__init__(nc=nc, ch=ch)
+        self.cv4, self.cv5, self.dfl_aux = copy.deepcopy((self.cv2, self.cv3, self.dfl))
+
+    def forward(self, x):
+        branches = zip(
+            [*self.cv2, *self.cv4], [*self.cv3, *self.cv5], x if self.training else x[: self.nl], strict=False
+        )
+        maps = [torch.cat((boxes(level), scores(level)), 1) for boxes, scores, level in branches]
+        if self.training:
+            return maps
+        flat = torch.cat([level.flatten(2) for level in maps], 2)
+        anchors, strides = make_anchors(maps, self.stride)
+        boxes = (
+            dist2bbox(self.dfl(flat[:, :64].contiguous()), anchors.T, not getattr(self, "xyxy", False), dim=1)
+            * strides.T
+        )
+        return torch.cat((boxes, flat[:, 64:].sigmoid()), 1), maps
+
+
+def test_six_input_head_of_a_fork(device):
+    ours, stock = pair(lone_head(SixInputs).to(device), skip=["norm"])
+    maps = features(device) + features(device)
+    for training in (False, True):
+        assert_same(ours.train(training)(maps), stock.train(training)(maps))
+    assert kernel_calls("dfl_decode")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda head: head.dfl.register_forward_hook(lambda _, __, distances: 2 * distances),
+        lambda head: nn.init.constant_(head.dfl.conv.weight, 3),
+        lambda head: setattr(head, "decode_bboxes", lambda distances, *_: distances),
+    ],
+    ids=["hook", "bin weights", "replaced method"],
+)
+def test_decode_edited_after_accelerate_runs_stock(edit, device):
+    ours, stock = pair(lone_head().to(device), skip=["norm"])
+    maps = features(device)
+    ours(list(maps)), edit(ours), edit(stock)
+    assert_same(ours(list(maps)), stock(list(maps)))
+    assert None not in reasons(ours, "decode")
+
+
+def test_edited_scores_are_left_alone():
+    class Calibrated(Detect):
+        def _inference(self, x):
+            predictions = super()._inference(x)
+            predictions[:, 4:] *= 0.99
+            return predictions
+
+    ours, stock = pair(lone_head(Calibrated), skip=["norm"])
+    maps = features("cpu")
+    with dispatch.twins():
+        assert_same(ours(list(maps))[0][:, 4:], stock(list(maps))[0][:, 4:])
+    assert "decode" in str(report(ours))

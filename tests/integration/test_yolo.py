@@ -1,0 +1,163 @@
+"""`accelerate` on a `YOLO` object: train, resume, val, predict, export, and what is saved."""
+
+import copy
+import csv
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from ultralytics import YOLO
+from ultralytics.models.yolo.detect import DetectionPredictor, DetectionTrainer
+
+from tests.support import OLDEST, SMALL, assert_same, kernel_calls, randomise_norms, reasons, train_arguments
+from yolo11_fast import accelerate, report, restore
+from yolo11_fast.integration.swap import Swap
+from yolo11_fast.ops import dispatch
+
+pytestmark = pytest.mark.both_versions
+# Stock's loader, so that both runs see the same batches.
+SAME_BATCHES = ["loader"]
+
+
+def losses(model):
+    with model.trainer.csv.open() as file:
+        rows = [{name.strip(): float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+    return torch.tensor([[value for name, value in row.items() if name.endswith("loss")] for row in rows])
+
+
+def trained(model, data, folder, **overrides):
+    model.train(**train_arguments(data, folder, **overrides))
+    return model
+
+
+def test_training_through_the_kernels_gives_stocks_losses_and_a_stock_checkpoint(data, tmp_path, device):
+    options = {"device": device.index or device.type, "optimizer": "SGD"}
+    stock = trained(YOLO(SMALL), data, tmp_path, **options)
+    ours = trained(accelerate(accelerate(YOLO(SMALL)), skip=SAME_BATCHES), data, tmp_path, **options)
+    torch.testing.assert_close(losses(ours), losses(stock), rtol=2e-3, atol=1e-4)
+    assert all(kernel_calls(op) for op in ("psa_attention", "dfl_decode", "detection_loss", "batch_norm_act"))
+    assert reasons(ours, "attention") == reasons(ours, "decode") == reasons(ours, "loss") == {None}
+    assert ("8.4.190 or later" in str(report(ours))) == OLDEST
+
+    without_us = (
+        "import sys, numpy; sys.modules['yolo11_fast'] = sys.modules['yolo11_kernels'] = None\n"
+        "from ultralytics import YOLO\n"
+        "assert len(YOLO(sys.argv[1]).predict(numpy.zeros((64, 64, 3), 'uint8'), conf=1e-6, imgsz=64)[0].boxes)"
+    )
+    subprocess.run([sys.executable, "-c", without_us, ours.trainer.best], check=True)
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.mark.parametrize("resume_accelerated", [True, False])
+def test_interrupted_run_resumes_with_or_without_the_package(resume_accelerated, data, tmp_path):
+    def interrupt(trainer):
+        raise Interrupted
+
+    model = accelerate(YOLO(SMALL))
+    model.add_callback("on_fit_epoch_end", interrupt)
+    with dispatch.twins():
+        with pytest.raises(Interrupted):
+            trained(model, data, tmp_path, epochs=2)
+        assert (
+            b"yolo11_fast" not in model.trainer.last.read_bytes() and b"_fast_" not in model.trainer.last.read_bytes()
+        )
+        resumed = YOLO(model.trainer.last)
+        (accelerate(resumed) if resume_accelerated else resumed).train(resume=True)
+    assert losses(resumed).shape[0] == 2 and losses(resumed).isfinite().all()
+    assert isinstance(resumed.trainer.model, Swap) == resume_accelerated
+
+
+def test_one_seed_gives_bit_equal_weights(data, tmp_path):
+    with dispatch.twins():
+        first, second = (trained(accelerate(YOLO(SMALL)), data, tmp_path).model.state_dict() for _ in range(2))
+    assert_same(dict(first), dict(second), tolerance=0)
+
+
+def test_users_own_trainer_is_kept_and_accelerated(data, tmp_path):
+    steps = []
+
+    class Counting(DetectionTrainer):
+        def optimizer_step(self):
+            steps.append(isinstance(self.model, Swap))
+            super().optimizer_step()
+
+    with dispatch.twins():
+        trained(accelerate(YOLO(SMALL)), data, tmp_path, trainer=Counting)
+    assert steps == [True, True]
+
+
+@pytest.mark.skipif(OLDEST, reason="distill_model is newer than this release")
+def test_distillation_sees_its_features(data, tmp_path):
+    teacher = YOLO(SMALL)
+    randomise_norms(teacher.model)
+    teacher.save(tmp_path / "teacher.pt")
+    options = {"distill_model": str(tmp_path / "teacher.pt"), "optimizer": "SGD"}
+    with dispatch.twins():
+        stock, ours = (
+            trained(model, data, tmp_path, **options)
+            for model in (YOLO(SMALL), accelerate(YOLO(SMALL), skip=SAME_BATCHES))
+        )
+    assert losses(stock).shape[1] == 8
+    torch.testing.assert_close(losses(ours), losses(stock), rtol=2e-3, atol=1e-4)
+
+
+@pytest.fixture
+def pair():
+    stock = YOLO(SMALL)
+    randomise_norms(stock.model)
+    for branch in stock.model.model[-1].cv3:
+        torch.nn.init.normal_(branch[-1].weight)
+    return accelerate(copy.deepcopy(stock)), stock
+
+
+IMAGE = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
+
+
+def boxes(model, **options):
+    return model.predict(IMAGE, imgsz=64, conf=1e-4, max_det=5, **options)[0].boxes.data
+
+
+def test_predict_after_deepcopy_and_fuse_and_restore(pair, device):
+    ours, stock = pair
+    expected = boxes(stock)
+    assert len(expected) == 5
+    ours = copy.deepcopy(ours)
+    ours.fuse()
+    assert_same(boxes(ours), expected)
+    assert kernel_calls("psa_attention") and kernel_calls("dfl_decode")
+    dispatch.calls.clear()
+    assert torch.equal(boxes(restore(ours)), expected)
+    assert not dispatch.calls and type(ours) is YOLO
+
+
+@pytest.mark.skipif(OLDEST, reason="takes an instance there")
+def test_users_own_predictor_is_built_once(pair):
+    class Own(DetectionPredictor):
+        pass
+
+    ours = pair[0]
+    with dispatch.twins():
+        boxes(ours, predictor=Own)
+        first = ours.predictor
+        boxes(ours, predictor=Own)
+    assert ours.predictor is first and isinstance(first, Own)
+
+
+def test_export_gives_the_stock_graph(pair, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if OLDEST:  # Its exporter predates the default of `dynamo`.
+        export = torch.onnx.export
+        monkeypatch.setattr(torch.onnx, "export", lambda *args, **kwargs: export(*args, **kwargs, dynamo=False))
+    graphs = []
+    for model in pair:
+        model.model.pt_path = os.fspath(tmp_path / "small.pt")
+        graphs.append(onnx.load(model.export(format="onnx", imgsz=64, simplify=False, opset=18)).graph)
+    assert graphs[0] == graphs[1]
+    assert reasons(pair[0], "attention") == {None}

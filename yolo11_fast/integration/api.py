@@ -1,0 +1,60 @@
+"""`accelerate`, `restore` and `capture_step`. Ultralytics is imported only when it is needed."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+from yolo11_fast.integration.network import accelerate_network, restore_network
+from yolo11_fast.integration.notes import note
+from yolo11_fast.integration.plan import Plan
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate(model: Model, *, skip: Iterable[str] = ()) -> Model:
+    """Swap in fused kernels wherever they are shown to compute the same, in place, and return `model`.
+
+    `model` is a `YOLO` object or any module. `skip` names swaps to leave stock, from `SWAPS`.
+    """
+    _check_module(model)
+    plan = Plan.skipping(skip)
+    if _is_yolo(model):
+        from yolo11_fast.integration.yolo import YoloSwap
+
+        YoloSwap.install(model, plan)
+    else:
+        accelerate_network(model, plan)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, in place, and return `model`."""
+    _check_module(model)
+    if _is_yolo(model):
+        from yolo11_fast.integration.yolo import YoloSwap
+
+        YoloSwap.uninstall(model)
+    restore_network(model)
+    return model
+
+
+def capture_step(model: Model) -> Model:
+    """Make `model(batch)` replay from CUDA graphs in a loop of one's own. `model` is an accelerated network."""
+    from yolo11_fast.integration.version import ENGINE_OBSTACLE
+
+    if ENGINE_OBSTACLE:
+        note(model, "step graph", ENGINE_OBSTACLE, loud=True)
+        return model
+    from yolo11_fast.integration import step
+
+    return step.capture_step(model)
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a YOLO object or a torch.nn.Module, got {type(model).__name__}")
+
+
+def _is_yolo(model: nn.Module) -> bool:
+    return hasattr(type(model), "_smart_load")

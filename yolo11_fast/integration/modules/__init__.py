@@ -1,0 +1,1 @@
+"""Swaps of a network's modules, and the checks that guard them."""

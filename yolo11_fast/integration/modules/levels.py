@@ -1,0 +1,66 @@
+"""Lets a plain detection head hand the fused loss its logits level by level, so that nothing is concatenated."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_structure
+
+from yolo11_fast.integration.modules.base import Trial
+from yolo11_fast.integration.modules.head import PAIRS, InferenceSwap, has_pair, probe_features
+from yolo11_fast.integration.modules.replica import noise_like
+from yolo11_fast.ops import dispatch
+from yolo11_fast.reference.head import Logits
+
+
+def logits_by_level() -> AbstractContextManager[None]:
+    return dispatch.switched("levels")
+
+
+class LevelsSwap(InferenceSwap):
+    replaces = ("_inference", "forward")
+    settings = (*InferenceSwap.settings, *PAIRS["one2one"], "max_det")
+
+    def forward(self, features: list[Tensor]) -> Any:
+        if not (self.training and dispatch.is_on("levels") and self.takes(features[0])) or "forward_head" in vars(self):
+            return super().forward(features)
+        outputs = {"one2many": self._pair("one2many", features)}
+        if has_pair(self, "one2one"):
+            return outputs | {"one2one": self._pair("one2one", [level.detach() for level in features])}
+        return outputs["one2many"]
+
+    def _pair(self, name: str, features: list[Tensor]) -> Any:
+        box_branch, class_branch = (self._modules[branch] for branch in PAIRS[name])
+        logits = Logits.of(box_branch, class_branch, features)
+        if hasattr(self, "forward_head"):
+            return logits._asdict() | {"feats": features}
+        return list(zip(*logits, strict=True))
+
+    @classmethod
+    def trials(cls, module: Any) -> Iterator[Trial]:
+        yield partial(_training_trial, features=probe_features(module))
+        yield from super().trials(module)
+
+
+def _concatenated(output: Any) -> Any:
+    """Stock's form of either form."""
+    if isinstance(output, list):
+        return [torch.cat(level, 1) if isinstance(level, tuple) else level for level in output]
+    if "one2many" in output:
+        return {name: _concatenated(pair) for name, pair in sorted(output.items())}
+    if isinstance(output["boxes"], tuple):
+        return output | Logits(output["boxes"], output["scores"]).concatenated()
+    return output
+
+
+def _training_trial(head: Any, features: list[Tensor]) -> dict[str, Tensor]:
+    features = [level.clone().requires_grad_() for level in features]
+    with logits_by_level():
+        output = _concatenated(head.train()(list(features)))
+    leaves = [leaf for leaf in tree_leaves(output) if leaf.requires_grad]
+    gradients = torch.autograd.grad(leaves, features, [noise_like(leaf) for leaf in leaves])
+    seen = {f"training output {index} of {tree_structure(output)}": leaf for index, leaf in enumerate(leaves)}
+    return seen | {f"gradient of input {index}": gradient for index, gradient in enumerate(gradients)}
