@@ -103,10 +103,13 @@ def test_results_are_stocks(task, overrides, pair):
     assert predict.nms.non_max_suppression is stock_nms
 
 
-def test_rotated_boxes_are_left_to_stock(pair):
-    stock, ours = pair("obb")
+@pytest.mark.parametrize(
+    ("task", "overrides", "reason"), [("obb", {}, "rotated"), ("detect", {"max_det": -1}, "negative")]
+)
+def test_calls_that_the_op_refuses_are_left_to_stock(task, overrides, reason, pair):
+    stock, ours = pair(task, **overrides)
     assert_same_results(stock, ours, picture())
-    assert notes_of(ours)["NMS"] == "the boxes are rotated"
+    assert reason in notes_of(ours)["NMS"]
 
 
 def test_end2end_head_follows_max_det_between_calls(pair, graphs):
@@ -186,6 +189,7 @@ def test_a_faulty_kernel_is_found_on_the_first_batch_with_detections(fault, pair
         return [rows[not dispatch.is_on("twins") :] for rows in real(*args, **kwargs)]
 
     monkeypatch.setattr(ops, "non_max_suppression", faulty)
+    suppression.passed_checks.clear()
     stock, ours = pair(conf=1.0)
     assert not ours(picture())[0].boxes
     ours.args.conf = stock.args.conf = 0.25

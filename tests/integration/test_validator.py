@@ -210,7 +210,7 @@ def test_a_forks_edit_is_found_by_the_probe(edit, pair, monkeypatch):
     monkeypatch.setattr(*edit)
     stock, ours = pair()
     assert_same_metrics(stock, ours)
-    assert "other rules" in notes_of(ours)["matching"] and not kernel_calls("match_detections")
+    assert "other rules" in notes_of(ours)["matching"]
 
 
 def test_a_faulty_kernel_is_found_on_the_first_batch(pair, monkeypatch, caplog):

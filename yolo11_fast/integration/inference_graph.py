@@ -63,6 +63,7 @@ class _ReplayedBackend(Swap):
         replay = local_state(self).get(PART)
         if replay is None or runs_as_stock() or not isinstance(owner := replay.owner(), Swap):
             return eager(im, augment, embed, **kwargs)
+        reason: str | None
         if augment or embed or kwargs:
             reason = "augment, embed or another option of the network is in use"
         elif torch.is_grad_enabled():
@@ -90,7 +91,7 @@ class _ReplayedBackend(Swap):
 def _first_call_in_channels_last(replay: _Replay, im: Tensor) -> Any:
     def lay_out(memory_format: torch.memory_format) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            replay.network.to(memory_format=memory_format)  # type: ignore[call-overload]
+            replay.network.to(memory_format=memory_format)
 
     replay.wants_channels_last = False
     try:

@@ -125,11 +125,11 @@ def _disagreement(validator: Any, preds: Predictions, batch: Batch, *, kernel: b
 
 
 def _first_batch_failure(validator: Any, preds: Predictions, batch: Batch) -> str | None:
-    probe = _probe(batch["img"].device)
-    if found := _disagreement(validator, *probe, kernel=False):
-        return f"this validator matches by other rules ({found})"
-    for sample in (probe, (preds[:CHECKED_IMAGES], batch)):
+    """The twin tells an edited validator, which is no fault, from a kernel that is wrong on this device."""
+    for sample in (_probe(batch["img"].device), (preds[:CHECKED_IMAGES], batch)):
         if found := _disagreement(validator, *sample, kernel=True):
+            if _disagreement(validator, *sample, kernel=False):
+                return f"this validator matches by other rules ({found})"
             note(validator, PART, failure := f"it failed its check on this device ({found})", loud=True)
             return failure
     return None

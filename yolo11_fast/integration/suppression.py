@@ -1,9 +1,10 @@
 """Runs stock's own `postprocess` with our NMS in place of the one that it calls."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -24,17 +25,23 @@ NOT_REACHED = "no batch has reached Ultralytics' NMS"
 MOST_DETECTIONS_PER_IMAGE_IN_BATCH = 1000
 # Filtering end-to-end output takes a dozen launches for any batch, and stock's loop half as many for each image.
 SMALLEST_END2END_BATCH = 4
-CHECKED_IMAGES = 2
+CHECKED_ROWS = 100  # More than one of the kernel's tiles.
 
-_SIGNATURE = inspect.signature(ops.non_max_suppression)
+# Whether each batch checked on a device had detections. One without shows little, so the first with some follows.
+passed_checks: defaultdict[torch.device, set[bool]] = defaultdict(set)
+
+
+def _defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+
+
+_DEFAULTS = _defaults_of(ops.non_max_suppression)
 
 
 @dataclass
-class _Checks:
+class _Verdict:
     stock: Callable[..., Any]
     failure: str | None
-    # Whether each checked batch had detections. One without any shows little, so the first with some is checked too.
-    passed: set[bool] = field(default_factory=set)
 
 
 def stock_non_max_suppression(prediction: Tensor, **arguments: Any) -> list[Tensor]:
@@ -47,7 +54,7 @@ def stock_non_max_suppression(prediction: Tensor, **arguments: Any) -> list[Tens
 def with_fast_nms(postprocess: MethodType) -> Callable[..., Any]:
     """The same code with a private copy of its globals, so that nothing changes for any other caller."""
     owner, function = postprocess.__self__, postprocess.__func__
-    module = getattr(function, "__globals__", {}).get("nms")
+    module: Any = getattr(function, "__globals__", {}).get("nms")
     if not isinstance(function, FunctionType) or not hasattr(module, "non_max_suppression"):
         note(owner, PART, "postprocess has been edited")
         return postprocess
@@ -64,11 +71,11 @@ def _suppress(owner: object, stock: Callable[..., Any], prediction: Any, *args: 
         return run_stock()
     if isinstance(prediction, (list, tuple)):
         prediction = prediction[0]
-    if reason := _input_obstacle(prediction) or _checks_of(owner, stock).failure:
+    if reason := _input_obstacle(prediction) or _verdict_of(owner, stock).failure:
         note(owner, PART, reason)
         return run_stock()
 
-    arguments = _SIGNATURE.bind(prediction, *args, **kwargs).arguments
+    arguments = _DEFAULTS | dict(zip(_DEFAULTS, (prediction, *args), strict=False)) | kwargs
     if prediction.shape[-1] == 6:  # Exports with NMS inside say so in no other way.
         arguments["end2end"] = True
     reason = _argument_obstacle(arguments)
@@ -76,11 +83,11 @@ def _suppress(owner: object, stock: Callable[..., Any], prediction: Any, *args: 
     if reason:
         return run_stock()
 
-    checks = _checks_of(owner, stock)
-    result = ops.non_max_suppression(**arguments) if len(checks.passed) == 2 else _checked(arguments, checks)
-    if checks.failure:
+    result, failure = _checked(arguments)
+    if failure:
         result = run_stock()  # First, so that bad arguments raise stock's error and are not taken for our failure.
-        note(owner, PART, checks.failure, loud=True)
+        _verdict_of(owner, stock).failure = failure
+        note(owner, PART, failure, loud=True)
     return result
 
 
@@ -92,21 +99,23 @@ def _input_obstacle(prediction: Any) -> str | None:
 
 def _argument_obstacle(arguments: dict[str, Any]) -> str | None:
     batch = len(arguments["prediction"])
-    if arguments.get("rotated"):
+    if arguments["rotated"]:
         return "the boxes are rotated"
+    if arguments["max_det"] < 0:
+        return "max_det is negative"
     if dispatch.launches_are_free():
         return None
-    if arguments.get("end2end"):
+    if arguments["end2end"]:
         return "stock filters so few end-to-end outputs as fast" if batch < SMALLEST_END2END_BATCH else None
-    if arguments.get("max_det", 0) > batch * MOST_DETECTIONS_PER_IMAGE_IN_BATCH:
+    if arguments["max_det"] > batch * MOST_DETECTIONS_PER_IMAGE_IN_BATCH:
         return "stock is as fast with so large a max_det and so small a batch"
     return None
 
 
-def _checks_of(owner: object, stock: Callable[..., Any]) -> _Checks:
+def _verdict_of(owner: object, stock: Callable[..., Any]) -> _Verdict:
     state = local_state(owner)
     if PART not in state or state[PART].stock is not stock:
-        state[PART] = _Checks(stock, None if _agrees_on_probe(stock) else "non_max_suppression has been edited")
+        state[PART] = _Verdict(stock, None if _agrees_on_probes(stock) else "non_max_suppression has been edited")
     return state[PART]
 
 
@@ -116,54 +125,52 @@ def _same(first: list[Tensor], second: list[Tensor]) -> bool:
     )
 
 
-def _checked(arguments: dict[str, Any], checks: _Checks) -> Any:
-    """Our result, compared with the twin's. Stock is no oracle here: its class offset rounds real coordinates."""
-
-    def rows_of(result: Any) -> list[Tensor]:
-        return result[0] if arguments.get("return_idxs") else result
-
+def _checked(arguments: dict[str, Any]) -> tuple[Any, str | None]:
+    """Our result, and why it cannot be used, if so. The oracle is the twin, as stock's class offset rounds boxes."""
+    prediction = arguments["prediction"]
+    passed = passed_checks[prediction.device]
     try:
         result = ops.non_max_suppression(**arguments)
     except Exception as error:
-        if checks.passed or isinstance(error, torch.OutOfMemoryError):
+        if passed or isinstance(error, torch.OutOfMemoryError):
             raise
-        checks.failure = f"its first call failed ({type(error).__name__}: {error})"
-        return None
-    rows = rows_of(result)
-    found = [image for image, detections in enumerate(rows) if detections.shape[0]]
-    if bool(found) not in checks.passed:
-        images = slice(first := found[0] if found else 0, first + CHECKED_IMAGES)
+        return None, f"its first call failed ({type(error).__name__}: {error})"
+    if True in passed:
+        return result, None
+    rows = result[0] if arguments["return_idxs"] else result
+    fullest = max(range(len(rows)), key=lambda image: rows[image].shape[0])
+    if (found := bool(rows[fullest].shape[0])) not in passed:
+        sample = arguments | {"prediction": prediction[fullest, None], "return_idxs": False}
+        sample["max_det"] = min(arguments["max_det"], CHECKED_ROWS)
         with dispatch.twins():
-            expected = ops.non_max_suppression(**arguments | {"prediction": arguments["prediction"][images]})
-        if _same(rows[images], rows_of(expected)):
-            checks.passed.add(bool(found))
-        else:
-            checks.failure = "its kernel disagreed with PyTorch on this device"
-    return result
+            expected = ops.non_max_suppression(**sample)
+        if not _same([rows[fullest][:CHECKED_ROWS]], expected):
+            return None, "its kernel disagreed with PyTorch on this device"
+        passed.add(found)
+    return result, None
 
 
-def _agrees_on_probe(stock: Callable[..., Any]) -> bool:
-    """Crowds of tiny and of larger boxes. Whole coordinates and distinct scores leave no room for rounding."""
+@cache
+def _probes() -> list[tuple[Tensor, dict[str, Any], list[Tensor]]]:
+    """Predictions, arguments and our result. Whole coordinates and distinct scores leave no room for rounding."""
     generator, classes, anchors = torch.Generator().manual_seed(0), 3, 96
+    # A crowd of tiny boxes, and one of larger ones.
     boxes = torch.randint(4, 12, (2, 4, anchors), generator=generator) * torch.tensor([1, 8])[:, None, None]
     scores = torch.randperm(2 * classes * anchors, generator=generator).view(2, classes, anchors)
     probe = torch.cat((boxes, scores / scores.numel(), torch.rand(2, 2, anchors, generator=generator)), 1)
     variants: list[dict[str, Any]] = [
-        {"conf_thres": 0.5, "classes": [0, 2]},
-        {"conf_thres": 0.001, "iou_thres": 0.7, "multi_label": True, "max_det": 40},
-        {"iou_thres": 0.45, "agnostic": True},
+        {"nc": classes, "conf_thres": 0.5, "classes": [0, 2]},
+        {"nc": classes, "conf_thres": 0.001, "iou_thres": 0.7, "multi_label": True, "max_det": 40},
+        {"nc": classes, "agnostic": True},
     ]
+    with dispatch.twins():
+        return [(probe, variant, ops.non_max_suppression(probe, **variant)) for variant in variants]
 
-    def defaults(signature: inspect.Signature) -> list[tuple[str, Any]]:
-        return [(name, parameter.default) for name, parameter in signature.parameters.items()]
 
+def _agrees_on_probes(stock: Callable[..., Any]) -> bool:
     try:
-        with dispatch.twins():
-            return defaults(inspect.signature(stock)) == defaults(_SIGNATURE) and all(
-                _same(
-                    stock(probe.clone(), nc=classes, **variant), ops.non_max_suppression(probe, nc=classes, **variant)
-                )
-                for variant in variants
-            )
-    except Exception:  # Edited code may fail on the probe in any way.
+        return [*_defaults_of(stock).items()] == [*_DEFAULTS.items()] and all(
+            _same(stock(probe.clone(), **arguments), expected) for probe, arguments, expected in _probes()
+        )
+    except Exception:  # Edited code may fail on a probe in any way.
         return False

@@ -119,7 +119,7 @@ def _logits_row(name: str, tag: Tag, head: Head, shift: float, arguments: dict[s
     )
 
 
-STREAMS = {"wide_loads": ("list_candidates",)}
+STREAMS = ("list_candidates",)
 CASES = [
     _row("best-class", "tiny", (2, 20, 150), 90, PREDICT),
     _row("overflowing-list", "tiny", (2, 20, 70), 500, VALIDATE | {"max_nms": 60}, dtypes=FP16),
@@ -128,7 +128,7 @@ CASES = [
     _row("full-output", "edge", (2, 5, 100), 300, VALIDATE | {"max_det": 70, "classes": [1, 2, 4]}, dtypes=FP32),
     _row("one-class-channels-last", "edge", (3, 1, 21), 10, VALIDATE, anchors_last=False, dtypes=FP32),
     _row("b32-predict", "model", (32, 80, 8400), 100, PREDICT),
-    _row("b32-validate", "model", (32, 80, 8400), 5000, VALIDATE, compiled=True, **STREAMS),
+    _row("b32-validate", "model", (32, 80, 8400), 5000, VALIDATE, compiled=True, wide_loads=STREAMS),
     _row("b32-30000-candidates", "model", (32, 80, 8400), 30000, VALIDATE),
     _row("b1-predict", "model", (1, 80, 8400), 100, PREDICT),
     _row("b1-validate", "model", (1, 80, 8400), 5000, VALIDATE),
@@ -139,7 +139,7 @@ CASES = [
     _logits_row("three-levels", "tiny", Head(1, (64, 96), classes=20), -2, PREDICT, dtypes=FP16),
     _logits_row("overflowing-list", "edge", Head(1, (32, 64), 5, 20), 0, VALIDATE | {"max_nms": 40}, dtypes=FP32),
     _logits_row("nchw-reg-max-1", "edge", Head(2, (32, 32), 3, 1, layout="nchw"), 2, PREDICT, dtypes=(torch.bfloat16,)),
-    _logits_row("b1-predict", "model", Head(1, (640, 640)), -5.5, PREDICT, compiled=True, **STREAMS),
+    _logits_row("b1-predict", "model", Head(1, (640, 640)), -5.5, PREDICT, compiled=True, wide_loads=STREAMS),
     _logits_row("b32-predict", "model", Head(32, (640, 640)), -5.5, PREDICT),
     _logits_row("b32-validate", "model", Head(32, (640, 640)), -9, VALIDATE),
     _logits_row("b3-608x352-nchw", "model", Head(3, (608, 352), layout="nchw"), -9, VALIDATE),
