@@ -126,7 +126,7 @@ def test_graphs_are_limited_and_make_way_when_they_fall_out_of_use(counts):
         repeat(function, torch.zeros(size), times=5)
     assert counts["captures"] == 2
     assert "already graphs for 2" in function.reason
-    repeat(function, torch.zeros(7), times=2 * REPLAYS_TO_PAY_OFF)
+    repeat(function, torch.zeros(7), times=2 * REPLAYS_TO_PAY_OFF + 5)
     assert (counts["captures"], function.reason, len(function._graphs)) == (3, None, 1)
 
 

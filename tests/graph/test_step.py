@@ -113,6 +113,17 @@ def test_an_odd_shape_runs_uncaptured_and_recurring_ones_share_a_pool(place):
     assert [pair.train(1, size=size) for size in (8, 6, 6, 8)] == [[True]] * 4
 
 
+def test_twenty_sizes_in_any_order_settle_without_many_wasted_captures(counts):
+    layer, sizes = nn.Linear(1, 1), random.Random(0)
+    step, replayed = CapturedStep(layer, layer), []
+    for _ in range(600):
+        step(torch.ones(sizes.randint(10, 30), 1)).sum().backward()
+        replayed.append(step.reason is None)
+    assert all(replayed[-100:])
+    assert counts["captures"] / 2 < 2 * 21  # A capture of each pass, less than twice for each size.
+    assert next(iter(step._graphs.values()))._result[0].shape == (30, 1)
+
+
 CHANGES = {
     "frozen": lambda network: network.stem.requires_grad_(False),
     "evaluating": lambda network: network.stem[1].eval(),
@@ -249,6 +260,19 @@ def test_a_parameter_held_outside_the_module_still_trains(place):
         step(torch.ones(1, 2, device=place)).backward()
     assert gain.grad.item() == 4
     assert "does not take from the module" in step.reason
+
+
+def test_a_rounding_that_the_function_amplifies_is_no_fault(place):
+    layer = nn.Linear(64, 64).to(place)
+
+    def touchy(values, labels):
+        hidden = layer(values) + 1e-4 * (len(labels) > 1)  # Only the graph sees padding.
+        return hidden + 1e-3 * (1e4 * hidden).sin()
+
+    step = CapturedStep(touchy, layer, padded={"labels": 0})
+    for _ in range(3):
+        step(torch.randn(8, 64, device=place), labels=torch.ones(1, device=place)).sum().backward()
+    assert step.reason is None
 
 
 def test_a_loss_that_counts_padding_is_caught(place):

@@ -1,5 +1,7 @@
 """The trainer with its captured step beside the stock trainer, step by step."""
 
+# ruff: noqa: F811 (tests take the imported fixtures as arguments)
+
 import copy
 from typing import NamedTuple
 
@@ -195,6 +197,23 @@ def test_a_users_optimizer_step_runs_as_written(counts, data, tmp_path):
             self.optimizer.zero_grad(set_to_none=False)
 
     assert both(data, tmp_path, stock=Sparse, epochs=2)[0].replayed == "--++++++"
+
+
+def test_a_foreign_layer_that_follows_a_global_schedule_is_captured_each_epoch(counts, data, tmp_path):
+    schedule = {}
+
+    class Annealed(torch.nn.Module):
+        def forward(self, x):
+            return x.tanh() * schedule["gain"]
+
+    def anneal():
+        return {
+            "on_train_start": lambda trainer: setattr(trainer.model.model[0], "act", Annealed()),
+            "on_train_epoch_start": lambda trainer: schedule.update(gain=1 / (1 + trainer.epoch)),
+        }
+
+    ours, _ = both(data, tmp_path, callbacks=anneal, epochs=2, batch=1, nbs=2)
+    assert ours.replayed == "--++++++" + "-----+++"
 
 
 def test_a_failed_capture_says_so_once_and_trains_on(counts, data, tmp_path, monkeypatch, caplog):

@@ -1,8 +1,11 @@
 """`capture_step` in a loop of one's own, beside the stock model."""
 
+# ruff: noqa: F811 (tests take the imported fixtures as arguments)
+
 import copy
 import os
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -56,8 +59,10 @@ def compare_steps(ours, stock, steps, make_batch=random_batch, tolerance=2e-3):
 
 
 def test_replays_the_real_kernels(counts, device):
-    ours, stock = pair(device=device)
-    assert compare_steps(ours, stock, 4, lambda *args, **kwargs: random_batch(*args, (32, 32), **kwargs)) == "--++"
+    layers = [[-1, 1, "Conv", [16, 9, 8]], [-1, 1, "SPPF", [128, 3]], [-1, 1, "C2PSA", [128]]]
+    ours, stock = pair(detection_model({"nc": 3, "backbone": layers, "head": [[[2], 1, "Detect", ["nc"]]]}), device)
+    with dispatch.switched("checking"):  # The blocks' own first-call checks have their tests.
+        assert compare_steps(ours, stock, 4, partial(random_batch, size=(32, 32))) == "--++"
     assert notes_of(ours) == {GRAPH: None, LOSS: None}
     assert all(map(kernel_calls, ("batch_norm_act", "psa_attention", "sppf_pool", "detection_loss")))
 

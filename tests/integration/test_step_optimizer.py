@@ -1,5 +1,7 @@
 """The fused SGD and MuSGD beside stock's, under a real GradScaler."""
 
+# ruff: noqa: F811 (tests take the imported fixtures as arguments)
+
 import copy
 import pickle
 

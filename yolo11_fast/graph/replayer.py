@@ -1,5 +1,6 @@
 """When to capture, how many graphs to keep, and when to drop them."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable
@@ -20,6 +21,7 @@ MOST_PATIENCE = 4096
 # Shapes beside the first, such as an epoch's short last batch, must come this much more often.
 LATER_SHAPES = 3
 MOST_SIGHTINGS = 1024
+WAIT_FOR_LARGEST = 128  # Calls. `multi_scale` draws from about twenty sizes.
 # Uncaptured, small layers are not fused, and the allocator's blocks fit less well.
 UNCAPTURED_MEMORY = 1.5
 POOL_SLACK_BYTES = 256 << 20
@@ -55,7 +57,7 @@ class Replayer(ABC, Generic[Graph]):
         self._watch: ModuleWatch | None = None
         self._module_obstacle: str | None = None
         self._first_elements = self._first_bytes = 0  # Of the pool's first graph, which is its largest.
-        self._replays = self._misses_in_a_row = 0
+        self._replays = self._misses_in_a_row = self._largest_recurring = 0
 
     @abstractmethod
     def _capture(self, call: Call, pool: CudaPool) -> Graph | None:
@@ -67,6 +69,7 @@ class Replayer(ABC, Generic[Graph]):
             paid_off = self._replays >= REPLAYS_TO_PAY_OFF * max(len(self._graphs), 1)
             self._patience = self._least_patience if paid_off else min(4 * self._patience, MOST_PATIENCE)
         self._sightings.clear()
+        self._largest_recurring = 0
         self._drop_graphs()
 
     def make_room(self, elements: int | None = None) -> None:
@@ -106,16 +109,23 @@ class Replayer(ABC, Generic[Graph]):
             self._sightings.clear()
         self._sightings[signature] += 1
         self._misses_in_a_row += 1
+        if self._sightings[signature] > 1:
+            self._largest_recurring = max(self._largest_recurring, call.elements)
         self.reason = self._waiting_reason
         if self._sightings[signature] <= self._patience * (LATER_SHAPES if self._graphs else 1):
             return None
-        if self._pool is not None and self._is_full(self._pool):
-            if self._misses_in_a_row < REPLAYS_TO_PAY_OFF * len(self._graphs):
-                self.reason = f"there are already graphs for {len(self._graphs)} other shapes"
-                return None
+        if self._pool is not None and (self._is_full(self._pool) or call.device != self._device):
+            self.reason = f"there are already graphs for {len(self._graphs)} other shapes"
+            if self._misses_in_a_row >= REPLAYS_TO_PAY_OFF * len(self._graphs):
+                self.release()
+            return None
+        # Smaller graphs fit into a larger one's blocks, but not the other way round. So the largest goes first.
+        if self._graphs and call.elements > self._first_elements:
             self._drop_graphs()
-        if self._graphs and (call.elements > self._first_elements or call.device != self._device):
-            self._drop_graphs()  # Smaller graphs fit into a larger one's blocks, but not the other way round.
+        if not self._graphs:
+            if call.elements < self._largest_recurring and self._misses_in_a_row < WAIT_FOR_LARGEST:
+                return None
+            self._first_elements = self._largest_recurring = call.elements
         if self._watch is None:
             self._watch = ModuleWatch(self._module)
             self._module_obstacle = self._watch.obstacle()
@@ -129,18 +139,21 @@ class Replayer(ABC, Generic[Graph]):
 
     def _try_capture(self, call: Call, signature: Hashable) -> Graph | None:
         try:
-            pool = self._pool or POOLS[call.device.type](call.device)
-            graph = self._capture(call, pool)
+            return self._add_graph(call, signature)
         except Exception as error:  # One that has nothing to do with graphs comes again in the uncaptured call.
             self.failed = not isinstance(error, NotNowError | torch.OutOfMemoryError)
-            self._replays = 0
-            self.release()
             self.reason = self._waiting_reason = _describe(error)
-            return None
+        self._replays = 0
+        self.release()
+        gc.collect()  # The error's frames may hold memory that the uncaptured call needs.
+        return None
+
+    def _add_graph(self, call: Call, signature: Hashable) -> Graph | None:
+        pool = self._pool or POOLS[call.device.type](call.device)
+        graph = self._capture(call, pool)
         if graph is not None:
             if self._pool is None:
-                self._pool, self._device = pool, call.device
-                self._first_elements, self._first_bytes = call.elements, pool.reserved_bytes
+                self._pool, self._device, self._first_bytes = pool, call.device, pool.reserved_bytes
             self._graphs[signature] = graph
             self._watch = ModuleWatch(self._module)  # Warm-up may have filled caches.
         return graph

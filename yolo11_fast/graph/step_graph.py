@@ -44,7 +44,12 @@ class StepGraph:
         trial = Trial(module, call)
         expected = trial.observe_finite(trial.uncaptured(function))  # Before the pool takes the memory that it needs.
         self._capture(run, pool)
-        if wrong := trial.disagreement(trial.observe(partial(self._probe, call)), expected):
+        replayed = trial.observe(partial(self._probe, call))
+        wrong = trial.disagreement(replayed, expected)
+        if wrong and not replayed.has_same_forward(expected):
+            # cuDNN may round differently each time, which an untrained network's gradients amplify a hundredfold.
+            wrong = trial.disagreement(replayed, expected, trial.observe(trial.uncaptured(function, jittered=True)))
+        if wrong:
             raise NotCapturableError(f"the replayed graph disagreed with the uncaptured step in its {wrong}")
 
     def _rehearse(self, run: Callable[[], Any], device: torch.device) -> list[Any]:

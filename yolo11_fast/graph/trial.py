@@ -30,6 +30,13 @@ class Outcome(NamedTuple):
     gradients: Sequence[Tensor]
     statistics: Sequence[Tensor]  # By how much each has moved.
 
+    def has_same_forward(self, other: "Outcome") -> bool:
+        """Bit for bit, by either of its traces."""
+        return any(
+            mine and all(map(torch.equal, mine, theirs))
+            for mine, theirs in ((self.outputs, other.outputs), (self.statistics, other.statistics))
+        )
+
 
 def differentiable(leaves: Sequence[Any]) -> list[Tensor]:
     return [tensor for tensor in tensors_in(leaves) if tensor.requires_grad]
@@ -61,7 +68,8 @@ class Trial:
             if jittered:
                 generator = torch.Generator(self._call.device).manual_seed(0)
                 values = [
-                    value * torch.empty_like(value).normal_(1, self._rounding, generator=generator) for value in values
+                    value * torch.empty_like(value).normal_(1, self._rounding / 2, generator=generator)
+                    for value in values
                 ]
             with self._weights.replaced_by(values) as leaves:
                 result = tree_leaves(self._call.run(function))

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -111,28 +112,29 @@ class ModelStep(CapturedStep):
 
     def _capture(self, call: Call, pool: CudaPool) -> StepGraph | None:
         graph = super()._capture(call, pool)
-        if graph is not None and self._agrees_with_stock is None:
+        if graph is not None and self._agrees_with_stock is None and _loss_only_joins_network_and_criterion(self.model):
             wrong = None
             with suppress(torch.OutOfMemoryError):  # Stock may not fit at all. Each block has had a check of its own.
-                wrong = self._disagreement_with_stock(call.run(_first_images))
+                wrong = self._disagreement_with_stock(call.run(itemgetter("img"))[:CHECKED_IMAGES])
             self._agrees_with_stock = wrong is None
             if wrong:
-                raise NotCapturableError(f"the fused step disagreed with stock in its {wrong}, so all of it runs stock")
+                raise NotCapturableError(f"the fused network disagreed with stock in its {wrong}, so it runs stock too")
         return graph
 
-    def _disagreement_with_stock(self, inputs: Batch) -> str | None:
-        """The graph has matched the uncaptured step, so this check of the one holds for the other."""
-        trial, stock = Trial(self.model, Call((inputs,), {}, {})), as_stock()(self._run)  # type: ignore[operator]
+    def _disagreement_with_stock(self, images: Tensor) -> str | None:
+        """The graph has matched the uncaptured step, so this check of the one holds for the other.
+
+        The criterion is left to its own check, since a rounding here may rightly move a label to another anchor.
+        """
+
+        def stock(images: Tensor) -> Any:
+            with as_stock():
+                return self.model.forward(images)
+
+        trial = Trial(self.model, Call((images,), {}, {}))
         expected = trial.observe_finite(trial.uncaptured(stock))
         jittered = trial.observe(trial.uncaptured(stock, jittered=True))
-        return trial.disagreement(trial.observe(trial.uncaptured(self._run)), expected, jittered)
-
-
-def _first_images(inputs: Batch) -> Batch:
-    if inputs.keys() - {"img", *PADDING}:  # There is no telling how other entries divide.
-        return inputs
-    labels = {name: inputs[name][inputs["batch_idx"].flatten() < CHECKED_IMAGES] for name in inputs if name != "img"}
-    return labels | {"img": inputs["img"][:CHECKED_IMAGES]}
+        return trial.disagreement(trial.observe(trial.uncaptured(self.model.forward)), expected, jittered)
 
 
 def _loss_only_joins_network_and_criterion(model: Any) -> bool:
