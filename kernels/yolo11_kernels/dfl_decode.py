@@ -94,7 +94,7 @@ def _decode_backward(
             )
         else:
             by_distance = sign * tl.load(source + side * channel_stride, place.mask, other=0)
-        distance, shares, _ = decode_side(box_logits, place, side, REG_MAX, BINS)
+        distance, shares, _, _ = decode_side(box_logits, place, side, REG_MAX, BINS)
         by_logits = (by_distance * place.stride)[:, None] * distance_gradient(distance, shares, REG_MAX, BINS)
         store_channels(box_gradients, place, side * REG_MAX + bins, bins < REG_MAX, by_logits)
     if CLASSES:

@@ -248,15 +248,15 @@ def fast_exp(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_side(maps: Maps, place: Place, side: tl.constexpr, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
-    """One side's distance in cells, the softmax over its bins, and the logarithm of that softmax's denominator.
+    """One side's distance in cells, the softmax over its bins, their largest logit, and Σ exp(logit − largest).
 
-    With one bin the logit is the distance, and stands in for the other two.
+    With one bin the logit is the distance, and the rest are placeholders.
     """
     bins = tl.arange(0, BINS)
     logits = load_channels(maps, place, side * REG_MAX + bins, bins < REG_MAX)
     if REG_MAX == 1:
         distance = tl.sum(logits, 1)
-        shares, log_total = logits, distance
+        shares, peak, total = logits, distance, tl.full(distance.shape, 1, tl.float32)
     else:
         logits = tl.where((bins < REG_MAX)[None, :], logits, -float("inf"))
         peak = tl.max(logits, 1)
@@ -264,8 +264,8 @@ def decode_side(maps: Maps, place: Place, side: tl.constexpr, REG_MAX: tl.conste
         total = tl.sum(powers, 1)
         reciprocal = 1 / total
         distance = tl.sum(powers * bins.to(tl.float32)[None, :], 1) * reciprocal
-        shares, log_total = powers * reciprocal[:, None], peak + tl.log(total)
-    return distance, shares, log_total
+        shares = powers * reciprocal[:, None]
+    return distance, shares, peak, total
 
 
 @triton.jit

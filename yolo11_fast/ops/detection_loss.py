@@ -34,7 +34,7 @@ def detection_loss(
     Nothing is read on the host: a bad label makes the terms and all gradients NaN, and `check_labels` on the result
     names the cause.
     """
-    check_levels(box_logits, class_logits, strides)
+    check_levels(box_logits, () if class_logits is None else class_logits, strides)
     return _loss(HeadLogits.by_level(box_logits, class_logits), strides, labels, settings, class_weights)
 
 

@@ -35,6 +35,7 @@ class Case:
     # The op makes choices at thresholds, so float64 is no oracle: compare with the twin in the same dtype.
     discrete: bool = False
     # Given the inputs, replacements for some of them that leave no such choice hanging on a rounding.
+    # Float64 is then an oracle after all.
     settle: Callable[[Inputs], Inputs] | None = None
     # Whether this row is compiled for every GPU by the tests, and which of its kernels must then show what.
     compiled: bool = False

@@ -18,7 +18,8 @@ def error_ratios(
         settled = case.settle(case.inputs(dtype, device)) if case.settle else {}
         ours = observe(fused or case.fused, case.inputs(dtype, device) | settled)
     peer = observe(case.twin, case.inputs(dtype, device) | settled)
-    exact = peer if case.discrete else observe(case.twin, widened(case.inputs(dtype, device) | settled))
+    has_oracle = settled or not case.discrete
+    exact = observe(case.twin, widened(case.inputs(dtype, device) | settled)) if has_oracle else peer
     if ours.keys() != exact.keys():
         raise AssertionError(f"{case.id}: the op gave {list(ours)}, and its twin {list(exact)}")
     return {name: error_ratio(ours[name], peer[name], exact[name]) for name in exact}

@@ -2,9 +2,9 @@
 
     overlap = max(CIoU, 0),   alignment = score^α · overlap^β,   both zero outside a label's box
 
-`pick` gives each label a program, which visits only the cells inside the box and keeps the best k. `resolve` gives each
-anchor to the one label that picked it or, if several did, to the closest of all the labels that contain it. `trim` is the
-second top-k. Programs meet only in integer atomics, whose result does not depend on their order.
+`pick` gives each label a program, which visits only the cells inside the box and keeps the best k. `resolve` gives
+each anchor to the one label that picked it or, if several did, to the closest of all the labels that contain it.
+`trim` is the second top-k. Programs meet only in integer atomics, whose result does not depend on their order.
 """
 
 import triton

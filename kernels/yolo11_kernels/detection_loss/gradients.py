@@ -60,7 +60,7 @@ def write_gradients(
         targets = scaled(distances_to(place, corners), 1 / place.stride)
         by_distances = ciou(distances, targets, GRADIENT=True)
         for side in tl.static_range(4):
-            distance, shares, _ = decode_side(box_logits, positive, side, REG_MAX, BINS)
+            distance, shares, _, _ = decode_side(box_logits, positive, side, REG_MAX, BINS)
             by_distance = -box_scale * weight * tl.where(positive.mask, by_distances[side], 0.0)
             if REG_MAX == 1:
                 sign = tl.where(distance > targets[side], 1.0, tl.where(distance < targets[side], -1.0, 0.0))

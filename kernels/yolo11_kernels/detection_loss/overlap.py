@@ -1,6 +1,7 @@
 """Complete IoU and its gradient.
 
-    CIoU = IoU − centre distance² / enclosing diagonal² − α·v,   v = 4/π² · (atan(W/H) − atan(w/h))²,   α = v / (1 − IoU + v)
+    CIoU = IoU − centre distance² / enclosing diagonal² − α·v
+    v = 4/π² · (atan(W/H) − atan(w/h))²,   α = v / (1 − IoU + v)
 
 A box is its four distances from an anchor: left, top, right, bottom. Small numbers keep more digits than corners do.
 """

@@ -1,8 +1,8 @@
 """The loss's three terms.
 
-BCE(x, t) = softplus(x) − x·t, and t is zero for all but a few logits. So `survey` sums the softplus while it streams over
-all the logits, before anything is assigned; `sum_positives` adds what the assigned anchors owe; `finish` adds up the
-programs' sums in a fixed order.
+BCE(x, t) = softplus(x) − x·t, and t is zero for all but a few logits. So `survey` sums the softplus while it streams
+over all the logits, before anything is assigned; `sum_positives` adds what the assigned anchors owe; `finish` adds up
+the programs' sums in a fixed order.
 """
 
 import triton
@@ -83,13 +83,13 @@ def survey(
         background += losses
     tl.store(background_sums + tl.program_id(0), tl.sum(tl.where(place.mask[:, None], background, 0.0)))
 
-    log_totals = tl.zeros((TILE,), tl.float32)
+    peaks, totals = tl.zeros((TILE,), tl.float32), tl.full((TILE,), 1, tl.float32)
     for side in tl.static_range(4):
-        distance, _, log_total = decode_side(box_logits, place, side, REG_MAX, BINS)
+        distance, _, peak, total = decode_side(box_logits, place, side, REG_MAX, BINS)
         tl.store(distance_pointers(levels, kept, place, side), distance, place.mask)
-        log_totals += log_total * 0.25
+        peaks, totals = peaks + peak * 0.25, totals * total
     slot = slot_of(levels, place)
-    tl.store(scratch.log_totals + slot, log_totals, place.mask)
+    tl.store(scratch.log_totals + slot, peaks + tl.log(totals) * 0.25, place.mask)
     tl.store(scratch.picks + slot, 0, place.mask)
     tl.store(scratch.closest + slot, 0, place.mask)
     tl.store(scratch.first_rows + place.image + place.anchor, LAST_INDEX, place.anchor == 0)

@@ -99,7 +99,7 @@ def fused_loss(criterion: Any, form: Form, method: str, branches: list[HeadLogit
 
 
 def _assignment(loss: DetectionLoss, labels: Labels, levels: list[Tensor], strides: tuple[float, ...]) -> tuple:
-    """Which anchors are assigned, their label's place among its image's, its corners, and anchor centres and strides."""
+    """Which anchors are assigned, their label's place in its image and its corners, and the anchors' grid."""
     images, order = labels.images.sort(stable=True)
     places = torch.arange(len(images), device=images.device) - torch.searchsorted(images, images)
     corners = label_corners(labels.boxes.float(), *(side * strides[0] for side in levels[0].shape[:1:-1]))
@@ -111,7 +111,7 @@ def _assignment(loss: DetectionLoss, labels: Labels, levels: list[Tensor], strid
 
 
 def fused_decode(criterion: Any, anchors: Tensor, logits: Tensor, *rest: Any) -> Tensor:
-    """`bbox_decode` of (batch, anchors, 4·reg_max) logits. The criterion still turns the distances into its own boxes."""
+    """`bbox_decode` of (batch, anchors, 4·reg_max) logits. The criterion itself turns the distances into boxes."""
     distances = dfl_decode([logits.transpose(1, 2)[:, :, None]], [1], box_format="ltrb").transpose(1, 2)
     criterion.use_dfl = False
     try:

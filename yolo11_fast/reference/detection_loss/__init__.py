@@ -80,12 +80,9 @@ def detection_loss(
     else:
         spread = _distribution_focal_loss(bins, target_distances)
 
-    def weighted_sum(losses: Tensor) -> Tensor:
-        return (losses.where(weights > 0, 0) * weights).sum()
-
     terms = (
-        weighted_sum(1 - ciou(boxes.unbind(1), corners.unbind(1))) * settings.box_gain,
+        ((1 - ciou(boxes.unbind(1), corners.unbind(1))) * weights).sum() * settings.box_gain,
         class_losses.sum() * settings.class_gain,
-        weighted_sum(spread.mean(1)) * settings.dfl_gain,
+        (spread.mean(1).where(weights > 0, 0) * weights).sum() * settings.dfl_gain,  # A bin may be −inf.
     )
     return DetectionLoss(torch.stack(terms) / normaliser, assigned.int(), weights, errors)

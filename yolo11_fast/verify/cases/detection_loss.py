@@ -1,6 +1,7 @@
 """Rows for `ops.detection_loss`."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
@@ -18,7 +19,7 @@ from yolo11_fast.verify.head_logits import Head
 def _without_close_calls(case: Case, head: Head, inputs: Inputs) -> Inputs:
     """Turn into padding the labels whose result hangs on a rounding. Among thousands, a few always do.
 
-    They are those with two anchors nearly tied, and those with a predicted side next to their own, where CIoU has a kink.
+    They have two anchors nearly tied, or a predicted side right next to their own, where CIoU has a kink.
     """
     images, exact_inputs = inputs["images"].clone(), widened(inputs)
     predicted = dfl_decode(exact_inputs["box_logits"], head.strides, box_format="xyxy")
@@ -36,6 +37,12 @@ def _without_close_calls(case: Case, head: Head, inputs: Inputs) -> Inputs:
             break
         images[rows[rows >= 0]] = -1
     return {"images": images}
+
+
+def _stock(*arguments: Any) -> Tensor:
+    from yolo11_fast.integration.criterion.stock import stock_loss
+
+    return stock_loss(*arguments)[0]
 
 
 def _row(
@@ -71,7 +78,9 @@ def _row(
         launches=(5 + bool(settings.second_top_k), 1),
         least_bytes=lambda size: (logits * size, (logits + head.anchors * head.classes) * size),
         flops=(12 * logits, 6 * logits),
-        settle=(lambda inputs: _without_close_calls(case, head, inputs)) if tag == "model" else None,
+        peers={"stock": with_settings(_stock)} if tag == "model" and find_spec("ultralytics") else {},
+        discrete=tag != "edge",
+        settle=None if tag == "edge" else lambda inputs: _without_close_calls(case, head, inputs),
         **options,
     )
     return case
