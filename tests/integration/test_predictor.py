@@ -103,16 +103,13 @@ def test_results_are_stocks(task, overrides, pair):
     assert predict.nms.non_max_suppression is stock_nms
 
 
-@pytest.mark.parametrize(
-    ("task", "overrides", "reason"), [("obb", {}, "rotated"), ("detect", {"max_det": -1}, "negative")]
-)
-def test_calls_that_the_op_refuses_are_left_to_stock(task, overrides, reason, pair):
-    stock, ours = pair(task, **overrides)
+def test_rotated_boxes_are_left_to_stock(pair):
+    stock, ours = pair("obb")
     assert_same_results(stock, ours, picture())
-    assert reason in notes_of(ours)["NMS"]
+    assert notes_of(ours)["NMS"] == "the boxes are rotated"
 
 
-def test_end2end_head_follows_max_det_between_calls(pair, graphs):
+def test_end2end_head_follows_its_settings_between_calls(pair, graphs):
     stock, ours = pair(model=network(end2end=True), nms=False, conf=0.01)
     assert ours.model.end2end and replaying(stock, ours)
     for predictor in (stock, ours):

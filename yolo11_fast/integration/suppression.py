@@ -101,8 +101,6 @@ def _argument_obstacle(arguments: dict[str, Any]) -> str | None:
     batch = len(arguments["prediction"])
     if arguments["rotated"]:
         return "the boxes are rotated"
-    if arguments["max_det"] < 0:
-        return "max_det is negative"
     if dispatch.launches_are_free():
         return None
     if arguments["end2end"]:
