@@ -20,6 +20,13 @@ from yolo11_fast.verify.graph_safety import forbid_host_sync
 
 pytestmark = pytest.mark.both_versions
 
+
+def narrow_c2psa():
+    module = block.C2PSA(16, 16, 0)  # Ultralytics 8.3.0 would give so few channels no head.
+    module.m.append(block.PSABlock(8, num_heads=1))
+    return module
+
+
 BLOCKS = {
     "Conv": (lambda: conv.Conv(16, 37, 3), "batch_norm_act"),
     "C3k2": (lambda: block.C3k2(16, 16, 2), "batch_norm_act"),
@@ -27,7 +34,7 @@ BLOCKS = {
     "C2f without shortcut": (lambda: block.C2f(16, 16), "batch_norm_act"),
     "SPPF": (lambda: block.SPPF(16, 16), "sppf_pool"),
     "Attention": (lambda: block.Attention(16, 2), "psa_attention"),
-    "C2PSA": (lambda: block.C2PSA(16, 16), "psa_attention"),
+    "C2PSA": (narrow_c2psa, "psa_attention"),
 }
 
 
@@ -90,7 +97,7 @@ def test_parts_are_written_where_they_concatenate(device, strict):
 
 @pytest.mark.parametrize("fold_first", [True, False])
 def test_folded_block_runs_kernels_and_restores(fold_first, device, strict):
-    stock = randomise_norms(block.C2PSA(16, 16)).to(device)
+    stock = randomise_norms(narrow_c2psa()).to(device)
     ours = copy.deepcopy(stock)
     ours = accelerate(fold(ours)) if fold_first else fold(accelerate(ours))
     x = image(device)
@@ -220,7 +227,7 @@ ATTACHMENTS = {
 @pytest.mark.parametrize("attach_first", [True, False])
 def test_nothing_attached_is_skipped(name, attach_first, device):
     attach, reason = ATTACHMENTS[name]
-    stock = randomise_norms(block.C2PSA(16, 16)).to(device)
+    stock = randomise_norms(narrow_c2psa()).to(device)
     ours = copy.deepcopy(stock)
     attach(stock)
     for step in (attach, accelerate) if attach_first else (accelerate, attach):
@@ -232,7 +239,7 @@ def test_nothing_attached_is_skipped(name, attach_first, device):
 
 def test_global_hook_sees_every_module(device):
     seen = []
-    ours, stock = pair(lambda: block.C2PSA(16, 16), device)
+    ours, stock = pair(narrow_c2psa, device)
     with (
         nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module.__class__)),
         dispatch.twins(),
@@ -242,7 +249,7 @@ def test_global_hook_sees_every_module(device):
 
 
 def test_probe_and_first_call_leave_no_trace(device):
-    module, seen = block.C2PSA(16, 16).to(device), []
+    module, seen = narrow_c2psa().to(device), []
     module.cv1.conv.register_forward_hook(lambda *_: seen.append(True))
     x = image(device)
     state = (torch.get_rng_state(), random.getstate())
@@ -255,7 +262,7 @@ def test_probe_and_first_call_leave_no_trace(device):
 
 @pytest.mark.parametrize("fault", ["disagreed", "failed"])
 def test_faulty_kernel_is_caught_on_the_first_batch(fault, device, monkeypatch, caplog):
-    ours, stock = pair(lambda: block.C2PSA(16, 16), device)
+    ours, stock = pair(narrow_c2psa, device)
     real = ops.psa_attention
 
     def faulty(*args, **kwargs):
@@ -278,7 +285,7 @@ def test_activation_checkpointing(device):
 
 
 def test_torch_compile_takes_a_swapped_block_whole(device):
-    ours, stock = pair(lambda: nn.Sequential(block.C3k2(16, 16), block.SPPF(16, 16), block.C2PSA(16, 16)), device)
+    ours, stock = pair(lambda: nn.Sequential(block.C3k2(16, 16), block.SPPF(16, 16), narrow_c2psa()), device)
     graphs = []
 
     def backend(graph, inputs):
@@ -292,7 +299,7 @@ def test_torch_compile_takes_a_swapped_block_whole(device):
 
 @pytest.mark.filterwarnings("ignore")
 def test_tracing_and_export_see_stock_operations(device):
-    ours, stock = (module.eval() for module in pair(lambda: block.C2PSA(16, 16), device))
+    ours, stock = (module.eval() for module in pair(narrow_c2psa, device))
     x = image(device)
     dispatch.calls.clear()
     for traced in (torch.jit.trace(ours, x, check_trace=False), torch.export.export(ours, (x,)).module()):
@@ -302,7 +309,7 @@ def test_tracing_and_export_see_stock_operations(device):
 
 
 def test_copies_stay_accelerated_and_pickles_are_stock(device):
-    ours = accelerate(accelerate(fold(block.C2PSA(16, 16).to(device))))
+    ours = accelerate(accelerate(fold(narrow_c2psa().to(device))))
     assert reasons(copy.deepcopy(ours), "") == {None}
     torch.save(ours, saved := io.BytesIO())
     assert b"_fast" not in saved.getvalue()
@@ -312,7 +319,7 @@ def test_copies_stay_accelerated_and_pickles_are_stock(device):
 
 
 def test_skip_leaves_a_swap_stock():
-    module = accelerate(block.C2PSA(16, 16), skip=["norm"])
+    module = accelerate(narrow_c2psa(), skip=["norm"])
     assert reasons(module, "attention") == {None} and reasons(module, "norm") == {"it is named in `skip`"}
     with pytest.raises(ValueError, match=r"skip: expected names from attention.*got 'batchnorm'"):
         accelerate(module, skip=["batchnorm"])
@@ -321,4 +328,4 @@ def test_skip_leaves_a_swap_stock():
 
 
 def test_empty_batch(device):
-    assert accelerate(block.C2PSA(16, 16).to(device).eval())(image(device)[:0]).shape == (0, 16, 5, 6)
+    assert accelerate(narrow_c2psa().to(device).eval())(image(device)[:0]).shape == (0, 16, 5, 6)

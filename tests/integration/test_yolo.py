@@ -129,7 +129,8 @@ def test_predict_after_deepcopy_and_fuse_and_restore(pair, device):
     expected = boxes(stock)
     assert len(expected) == 5
     ours = copy.deepcopy(ours)
-    ours.fuse()
+    with torch.no_grad():  # Ultralytics 8.3.0 would record the folding.
+        ours.fuse()
     assert_same(boxes(ours), expected)
     assert kernel_calls("psa_attention") and kernel_calls("dfl_decode")
     dispatch.calls.clear()

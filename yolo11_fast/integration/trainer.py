@@ -29,7 +29,7 @@ class AcceleratedTraining(StockModule):
     skip: frozenset[str]
 
     def train(self) -> Any:
-        # Under `deterministic`, Ultralytics 8.3 has every `torch.empty` filled, which is a launch and a pass of its own.
+        # Under `deterministic`, Ultralytics 8.3 has every `torch.empty` filled, in a launch of its own.
         settings: Any = torch.utils.deterministic
         fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
         try:
