@@ -138,7 +138,7 @@ def _checked(arguments: dict[str, Any]) -> tuple[Any, str | None]:
     rows = result[0] if arguments["return_idxs"] else result
     fullest = max(range(len(rows)), key=lambda image: rows[image].shape[0])
     if (found := bool(rows[fullest].shape[0])) not in passed:
-        sample = arguments | {"prediction": prediction[fullest, None], "return_idxs": False}
+        sample: dict[str, Any] = arguments | {"prediction": prediction[fullest, None], "return_idxs": False}
         sample["max_det"] = min(arguments["max_det"], CHECKED_ROWS)
         with dispatch.twins():
             expected = ops.non_max_suppression(**sample)
