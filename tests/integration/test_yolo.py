@@ -138,6 +138,20 @@ def test_predict_after_deepcopy_and_fuse_and_restore(pair, device):
     assert not dispatch.calls and type(ours) is YOLO
 
 
+@pytest.mark.skipif(OLDEST, reason="its tracker needs another build of lap")
+def test_tracking_follows_the_same_boxes(pair):
+    tracks = []
+    for model in pair:
+        for branch in model.model.model[-1].cv3:
+            torch.nn.init.constant_(branch[-1].bias, -2)
+        with dispatch.switched("twins", dispatch.INTERPRETING):
+            frames = [model.track(IMAGE, imgsz=64, max_det=5, persist=True, tracker="bytetrack.yaml") for _ in range(3)]
+        assert frames[-1][0].boxes.is_track
+        tracks.append(frames[-1][0].boxes.data)
+    assert_same(*tracks)
+    assert reasons(pair[0], "NMS") == {None}
+
+
 @pytest.mark.skipif(OLDEST, reason="takes an instance there")
 def test_users_own_predictor_is_built_once(pair):
     class Own(DetectionPredictor):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import MethodType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from yolo11_fast.ops import dispatch
 
@@ -22,16 +22,18 @@ class Swap:
     The attribute `_fast_local` holds what a copy must not share or carry, such as CUDA graphs.
     """
 
-    stock_class: type
+    stock_class: Any
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # Pickle compares this with the class that it is asked to write.
-        return self.stock_class
+    if not TYPE_CHECKING:
 
-    @__class__.setter
-    def __class__(self, replacement: type) -> None:  # As sharding and quantisation libraries do.
-        swap_out(self)
-        _set_class(self, replacement)
+        @property
+        def __class__(self) -> type:  # Pickle compares this with the class that it is asked to write.
+            return self.stock_class
+
+        @__class__.setter
+        def __class__(self, replacement: type) -> None:  # As sharding and quantisation libraries do.
+            swap_out(self)
+            _set_class(self, replacement)
 
     def __getstate__(self) -> dict[str, Any]:
         state: Any = super().__getstate__()
@@ -50,7 +52,7 @@ class Swap:
         memo[id(self)] = clone
         ours = {name: value for name, value in vars(self).items() if name.startswith(OURS) and name != "_fast_local"}
         state = copy.deepcopy(self.__getstate__() | ours, memo)
-        getattr(type(self), "__setstate__", lambda clone, state: vars(clone).update(state))(clone, state)
+        getattr(clone, "__setstate__", vars(clone).update)(state)
         return clone
 
 

@@ -16,6 +16,9 @@ from yolo11_fast.nn import layers
 from yolo11_fast.reference import structure
 from yolo11_fast.reference.wiring import Slot, Writer, plus
 
+# No layer of a block writes more than this many times the block's input. YOLO11x's first one comes closest.
+MOST_GROWTH = 8
+
 
 class BlockSwap(ModuleSwap, Writer):
     def fused(self, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
@@ -36,6 +39,8 @@ class BlockSwap(ModuleSwap, Writer):
     def _passes_first_call(self, x: Any) -> bool:
         if not self._fuses(x):
             return False
+        if self.part == "norm" and not ops.batch_norm_act_pays(x.expand(MOST_GROWTH, -1, -1, -1, -1)):
+            return False  # Stock's code calls any attention or pool inside, which then decides for itself.
         if not torch.compiler.is_compiling():
             kind, gradients = x.device.type, torch.is_grad_enabled()
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

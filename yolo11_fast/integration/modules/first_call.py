@@ -1,6 +1,7 @@
 """The check of a swap on the device, on its first real input. After it, no kernel error is caught."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -31,17 +32,29 @@ def check_once(plan: Plan, key: Hashable, what: str, x: Tensor, find_fault: Call
         plan.passed.add(key)
 
 
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape and dtype, which takes far longer than one run on two images."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
 def compare(ours: Run, peer: Run, exact: Run) -> str | None:
     try:
         with as_stock():
-            expected, rounded = exact(), peer()
+            rounded = peer()
+            with _without_cudnn():
+                expected = exact()
     except Exception:  # There is nothing to compare with. If the input is at fault, the real call says so.
         return None
     try:
         with dispatch.graphed():  # So that these few images take the kernels that a whole batch would.
             got = ours()
-    except torch.OutOfMemoryError:
-        raise
+    except torch.OutOfMemoryError:  # The real call may still fit, and the trainer would halve its batch for nothing.
+        return None
     except Exception as error:  # Triton's compiler, assembler and loader each raise their own types.
         return f"failed ({type(error).__name__}: {error})"
     for name, value in expected.items():

@@ -5,7 +5,7 @@ Heads keep their decode in different methods, so there is a swap for each place.
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ PAIRS = {"one2many": ("cv2", "cv3"), "one2one": ("one2one_cv2", "one2one_cv3")}
 
 class HeadSwap(ModuleSwap):
     part, children_names = "decode", ("cv2", "cv3", "dfl")
-    settings = (
+    settings: ClassVar[tuple[str, ...]] = (
         *("nc", "nl", "no", "reg_max", "stride", "strides", "anchors", "shape"),
         *("dynamic", "export", "format", "end2end", "xyxy", "cv4", "cv5", "dfl_aux"),
     )
@@ -83,7 +83,7 @@ class HeadSwap(ModuleSwap):
     def decode(self, boxes: Levels, scores: Levels | None) -> Tensor | None:
         """None if the kernel has just failed its first call."""
         corners = getattr(self, "end2end", False) or getattr(self, "xyxy", False)
-        arguments = {"strides": self._level_strides(), "box_format": "xyxy" if corners else "xywh"}
+        arguments: dict[str, Any] = {"strides": self._level_strides(), "box_format": "xyxy" if corners else "xywh"}
         if not torch.compiler.is_compiling():
             key = (self._fast_serial, boxes[0].device, boxes[0].dtype)
             check_once(self._fast_plan, key, "decode", boxes[0], partial(_decode_fault, boxes, scores, arguments))
@@ -97,7 +97,7 @@ class HeadSwap(ModuleSwap):
 class InferenceSwap(HeadSwap):
     """`_inference` turns all logits into boxes and scores: `Detect`, and on Ultralytics 8.3 its subclasses too."""
 
-    replaces = ("_inference",)
+    replaces: ClassVar[tuple[str, ...]] = ("_inference",)
 
     def _inference(self, raw: Any) -> Tensor:
         maps = raw["feats"] if isinstance(raw, dict) else raw

@@ -1,5 +1,6 @@
 """Does a module compute what our structure computes? Decided on CPU, on a copy with random weights."""
 
+import pickle
 import random
 from collections.abc import Callable
 from typing import Any
@@ -90,7 +91,7 @@ def _size(value: Any) -> Any:
 
 
 def _random_state() -> Any:
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), repr(np.random.get_state()[1:3])
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _close(got: Tensor, expected: Tensor) -> bool:

@@ -34,7 +34,7 @@ def replicate(module: nn.Module, *, device: Any = None, dtype: torch.dtype | Non
         if attachment(part) == "a replaced forward":  # It would call the original.
             del part.forward
         if type(part) is nn.SyncBatchNorm:
-            part.__class__ = nn.BatchNorm2d
+            part.__class__ = nn.BatchNorm2d  # type: ignore[assignment]
     return replica
 
 
