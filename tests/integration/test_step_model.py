@@ -22,6 +22,7 @@ from yolo11_fast.integration.api import accelerate, restore
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.step import capture_step
 from yolo11_fast.ops import dispatch
+from yolo11_fast.verify.graph_safety import forbid_host_sync
 
 GRAPH, LOSS = "step graph", "loss inside the step graph"
 LABEL_COUNTS = [(2, 3), (1, 4), (3, 1), (0, 0), (5, 0), (2, 2)]
@@ -73,6 +74,17 @@ def test_under_autocast_a_replay_equals_the_uncaptured_step(place, twins, dtype)
     uncaptured = copy.deepcopy(ours)
     with torch.autocast(place.type, dtype, cache_enabled=False):
         assert compare_steps(ours, uncaptured, 4, tolerance=2e-2) == "--++"
+
+
+def test_a_steady_step_issues_a_few_operators_and_reads_nothing(counts, twins):
+    ours, stock = pair()
+    compare_steps(ours, stock, 3)
+    batch, replays = random_batch(), counts["replays"]
+    with forbid_host_sync() as trace:
+        ours(batch)[0].sum().backward()
+    issued = [op for op, _ in trace if not op.is_view and "empty" not in op.__name__]
+    assert len(issued) <= 14
+    assert counts["replays"] == replays + 2
 
 
 def test_a_changed_gain_or_criterion_is_followed(place, twins):

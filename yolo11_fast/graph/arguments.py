@@ -56,7 +56,7 @@ class Call:
         )
         return self.device, modes, tuple(self.paths), tuple(map(self._describe, range(len(self.leaves))))
 
-    def _describe(self, index: int) -> Hashable:
+    def _describe(self, index: int) -> tuple[Any, ...]:
         leaf = self.leaves[index]
         if not isinstance(leaf, Tensor):
             return type(leaf), leaf

@@ -86,7 +86,7 @@ class ModuleWatch:
             label = f"'{name}'" if name else "the model"
             if any(getattr(module, hooks) for hooks in HOOKS):
                 return f"{label} has a hook"
-            if getattr(module.forward, "__self__", None) is not module or module._compiled_call_impl:
+            if module._compiled_call_impl or getattr(module.forward, "__self__", None) is not module:
                 return f"{label} is wrapped or compiled"
             if isinstance(module, nn.SyncBatchNorm) and module.training and torch.distributed.is_initialized():
                 return f"{label} is a SyncBatchNorm, and ranks do not capture at the same step"

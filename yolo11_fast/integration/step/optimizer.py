@@ -19,6 +19,7 @@ from yolo11_fast.integration.step.muon import orthogonalise
 from yolo11_fast.integration.swap import Swap
 
 Group = dict[str, Any]
+PLAIN_SGD: Group = {"weight_decay": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False, "is_first_step": False}
 
 
 class FusedStepping(Swap, StockModule):
@@ -103,10 +104,9 @@ class _Active:
         self, targets: list[Tensor], directions: list[Tensor], momenta: list[Tensor] | None = None, **settings: Any
     ) -> None:
         """One SGD step, unless the scaler has found an overflow."""
-        usual = {"weight_decay": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False, "is_first_step": False}
         momentum = self.options["momentum"] if momenta else 0.0
         torch._fused_sgd_(
-            targets, directions, momenta or [], momentum=momentum, found_inf=self._found_inf, **usual | settings
+            targets, directions, momenta or [], momentum=momentum, found_inf=self._found_inf, **PLAIN_SGD | settings
         )
 
 
