@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -204,6 +205,14 @@ def test_repeated_shapes_replay_and_earlier_results_stay_valid(task, pair, graph
     assert not replaying(stock, ours, (64, 20), calls=1)
     replaying(stock, ours, calls=2)
     assert_equal(contents(first), contents(stock(first_picture)))
+
+
+def test_nothing_is_captured_while_another_thread_predicts(pair, graphs):
+    stock, ours = pair()
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(pair()[1].setup_source, picture()).result()
+        assert not replaying(stock, ours)
+    assert replaying(stock, ours)
 
 
 def test_hooks_options_and_new_weights_are_never_skipped(pair, graphs):

@@ -4,6 +4,7 @@ The swap sits in the backend that calls the network, below everything that a pre
 """
 
 import copy
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,20 @@ PART = "inference graph"
 NOT_ASKED_FOR = "it was not asked for"
 # A replay runs the same kernels as the call that it is compared with, unless cuDNN picks another algorithm.
 REPLAY_TOLERANCE = 1e-2
+
+# Ultralytics' timers wait for the whole device, which CUDA forbids while any thread captures.
+_inferring_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_capture_lock = threading.RLock()
+
+
+def announce_thread() -> None:
+    """Call before this thread's first work on the device. Waits for a capture that is under way."""
+    with _capture_lock:
+        _inferring_threads.add(threading.current_thread())
+
+
+def _has_company() -> bool:
+    return any(thread.is_alive() and thread is not threading.current_thread() for thread in _inferring_threads)
 
 
 @dataclass
@@ -72,11 +87,14 @@ class _ReplayedBackend(Swap):
             reason = "the network was replaced"
         else:
             reason = replay.failure or obstacle_on(im.device)
+        with _capture_lock:
+            reason = reason or ("several threads predict or validate" if _has_company() else None)
+            if not reason:
+                result = _first_call_in_channels_last(replay, im) if replay.wants_channels_last else replay.function(im)
         if reason:
             note(owner, PART, reason)
             return eager(im, augment, embed, **kwargs)
 
-        result = _first_call_in_channels_last(replay, im) if replay.wants_channels_last else replay.function(im)
         if replay.function.reason is None and not replay.checked:
             replay.checked = True
             with dispatch.graphed():

@@ -19,8 +19,13 @@ class _PredictorSwap(Swap):
     model: Any
 
     def setup_model(self, *args: Any, **kwargs: Any) -> None:
+        inference_graph.announce_thread()
         super().setup_model(*args, **kwargs)  # type: ignore[misc]
         _replay_network(self)
+
+    def setup_source(self, *args: Any, **kwargs: Any) -> None:
+        inference_graph.announce_thread()
+        super().setup_source(*args, **kwargs)  # type: ignore[misc]
 
 
 class _FastDetection(DetectionPredictor):

@@ -19,6 +19,7 @@ class _ValidatorSwap(Swap):
 
     def init_metrics(self, model: Any) -> None:
         """The only method that is shown the network, which lives no longer than the validation."""
+        inference_graph.announce_thread()
         super().init_metrics(model)  # type: ignore[misc]
         if self.training:
             note(self, inference_graph.PART, "during training, its memory is left to the training step")

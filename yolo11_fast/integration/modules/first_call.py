@@ -12,6 +12,7 @@ from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.agreement import error_ratio
 
+# Checks take a part of the batch, since stock needs more memory. All take the same, to share cuDNN's plans.
 IMAGES = 2
 # A block chains several roundings, and hundreds of tensors are compared; a faulty kernel is off by far more than this.
 WORST_ERROR_RATIO = 8.0

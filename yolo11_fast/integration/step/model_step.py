@@ -16,6 +16,7 @@ from yolo11_fast.graph.step_graph import StepGraph
 from yolo11_fast.graph.trial import Trial
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.model import ModelSwap
+from yolo11_fast.integration.modules.first_call import IMAGES
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import as_stock
 
@@ -25,8 +26,6 @@ PART, LOSS_PART = "step graph", "loss inside the step graph"
 PADDING = {"batch_idx": -1, "cls": 0, "bboxes": 0}
 # Entries for plots and metrics. They differ in every batch, so no graph could hold them.
 DESCRIPTIONS = ("im_file", "ori_shape", "resized_shape", "ratio_pad")
-# Stock needs more memory than the fused step, so it runs on a part of the batch.
-CHECKED_IMAGES = 4
 
 
 def capture_step(model: Model) -> Model:
@@ -115,7 +114,7 @@ class ModelStep(CapturedStep):
         if graph is not None and self._agrees_with_stock is None and _loss_only_joins_network_and_criterion(self.model):
             wrong = None
             with suppress(torch.OutOfMemoryError):  # Stock may not fit at all. Each block has had a check of its own.
-                wrong = self._disagreement_with_stock(call.run(itemgetter("img"))[:CHECKED_IMAGES])
+                wrong = self._disagreement_with_stock(call.run(itemgetter("img"))[:IMAGES])
             self._agrees_with_stock = wrong is None
             if wrong:
                 raise NotCapturableError(f"the fused network disagreed with stock in its {wrong}, so it runs stock too")
