@@ -157,8 +157,8 @@ def test_a_box_over_more_cells_than_one_round_takes(device):
         head.strides,
         labels_of([(0, 1, 1, 1, 190, 191)], head.size, device),
     )
-    for settings in (STOCK, LossSettings(30, 12)):
-        assert_same(ops.detection_loss(*arguments, settings), reference.detection_loss(*arguments, settings))
+    for rules in (STOCK, LossSettings(30, 12)):
+        assert_same(ops.detection_loss(*arguments, rules), reference.detection_loss(*arguments, rules))
 
 
 def test_padding_and_the_order_and_dtype_of_labels_change_nothing(device):

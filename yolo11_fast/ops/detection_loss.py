@@ -163,18 +163,22 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, arguments: tuple, class_weights: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
         """`inputs` are the three columns of the labels, then the logits."""
-        (layout, gains, top_ks, rules), labels, tensors = arguments, list(inputs[:3]), list(inputs[3:])
-        terms, label_errors, *kept = _forward(labels, tensors, *layout, gains, top_ks, rules, class_weights)
+        (packing, sizes, strides), gains, top_ks, rules = arguments
+        labels, tensors = list(inputs[:3]), list(inputs[3:])
+        terms, label_errors, *kept = _forward(
+            labels, tensors, packing, sizes, strides, gains, top_ks, rules, class_weights
+        )
         ctx.save_for_backward(class_weights, *tensors, *kept)
-        ctx.layout, ctx.gains, ctx.count = layout, gains, len(tensors)
+        ctx.arguments, ctx.count = arguments, len(tensors)
         ctx.mark_non_differentiable(*kept[:2], label_errors)
         ctx.set_materialize_grads(False)  # Or each output without a gradient would get a launch that fills one.
         return terms, *kept[:2], label_errors
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, term_gradients: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, term_gradients: Tensor, *unused: None) -> tuple[Tensor | None, ...]:
         class_weights, *saved = ctx.saved_tensors
         tensors, kept = saved[: ctx.count], saved[ctx.count :]
-        gradients = _backward(tensors, *ctx.layout, ctx.gains, class_weights, kept, term_gradients)
+        (packing, sizes, strides), gains, _, _ = ctx.arguments
+        gradients = _backward(tensors, packing, sizes, strides, gains, class_weights, kept, term_gradients)
         return None, None, None, None, None, *gradients

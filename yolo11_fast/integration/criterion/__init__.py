@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, Verdict
-from yolo11_fast.integration.criterion.forms import assigners_of, concatenated, read_settings
-from yolo11_fast.integration.criterion.pair import WEIGHTS, PairSwap, WeightedPairSwap
-from yolo11_fast.integration.criterion.parts import attached, branch_losses, fingerprint, replica_of, values_of
-from yolo11_fast.integration.criterion.probe import CPU, probe_batch, probe_logits, tried
-from yolo11_fast.integration.criterion.trial import disagreement
+from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap
+from yolo11_fast.integration.criterion.forms import assigners_of, read_settings
+from yolo11_fast.integration.criterion.pair import WEIGHTS, PairSwap, WeightedPairSwap, plain_sum_fault
+from yolo11_fast.integration.criterion.parts import attached, branch_losses, fingerprint, values_of
+from yolo11_fast.integration.criterion.probe import tried
 from yolo11_fast.integration.notes import forget_notes, note
 from yolo11_fast.integration.swap import runs_as_stock, swap_out
 from yolo11_fast.ops import dispatch
@@ -32,7 +31,7 @@ def accelerate_criterion(criterion: Any, *, decode: bool = True, loss: bool = Tr
     if not isinstance(criterion, BranchSwap):
         PairSwap.install(criterion)
         criterion.gather_notes()
-    vars(criterion)["_fast_plain"] = not _whole_obstacle(criterion) and not tried(lambda: _levels_fault(criterion))
+    _plain_obstacle(criterion)  # Its probe belongs here, not in the first step.
 
 
 def restore_criterion(criterion: Any) -> None:
@@ -101,30 +100,9 @@ def _whole_obstacle(criterion: Any) -> str | None:
 
 
 def _plain_obstacle(criterion: Any) -> str | None:
-    return _whole_obstacle(criterion) or (None if criterion._fast_plain else "it does more than add up its branches")
-
-
-def _levels_fault(criterion: Any) -> str | None:
-    """Whether the code around the branches' losses passes logits by level on, and takes its weights as tensors."""
-    stock, fused, logits = replica_of(criterion, CPU), replica_of(criterion, CPU), {}
-    for seed, (name, original) in enumerate(branch_losses(criterion).items()):
-        branch, form = branch_losses(fused)[name], original._fast_form
-        BranchSwap.install(branch, decode=False, loss=True)
-        known = Verdict(probed=fingerprint(branch), checked={(CPU, torch.float32)})
-        vars(branch).update(_fast_form=form, _fast_loss=known)
-        logits[name] = probe_logits(branch, form, seed)
-        if max(form.branch_counts) > 1:
-            logits[name] += probe_logits(branch, form, seed + 1)
-    if not isinstance(fused, BranchSwap):
-        PairSwap.install(fused)
-        vars(fused)["_fast_plain"] = True
-    batch, before = probe_batch(branch.nc), values_of(stock)
-
-    def call(replica: Any, logits: dict[str, Any]) -> Any:
-        return replica(logits.get("", logits), batch)
-
-    return disagreement(
-        lambda logits: call(stock, {name: concatenated(preds) for name, preds in logits.items()}),
-        lambda logits: call(fused, logits),
-        logits,
-    ) or (None if values_of(stock) == before else "its state")
+    """Why a call is more than a weighted sum of fused losses, or None."""
+    if reason := _whole_obstacle(criterion):
+        return reason
+    if "_fast_plain" not in vars(criterion):
+        vars(criterion)["_fast_plain"] = not tried(lambda: plain_sum_fault(criterion))
+    return None if criterion._fast_plain else "it does more than add up its branches"

@@ -105,7 +105,7 @@ class BranchSwap(Swap, StockModule):
 
     def decode_obstacle(self) -> str | None:
         verdict, bins = self._fast_decode, getattr(self, "proj", None)
-        if "bbox_decode" in vars(self) or getattr(bins, "requires_grad", False):
+        if "bbox_decode" in self.__dict__ or getattr(bins, "requires_grad", False):
             return "its decode is replaced or learnt"
         if verdict.is_stale((id(self.stock_class.bbox_decode), id(bins), getattr(self, "use_dfl", None))):
             verdict.refusal = probe_decode(self)
@@ -135,7 +135,7 @@ class BranchSwap(Swap, StockModule):
         if not passes:
             return None
         result, label_errors = fused_loss(self, form, method, branches, batch)
-        flag = vars(self)["_fast_local"] = LabelFlag.noting(vars(self).get("_fast_local"), label_errors)
+        flag = self.__dict__["_fast_local"] = LabelFlag.noting(self.__dict__.get("_fast_local"), label_errors)
         flag.poll()
         return result
 

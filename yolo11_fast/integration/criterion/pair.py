@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 
-from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART
-from yolo11_fast.integration.criterion.parts import branch_losses
+from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, Verdict
+from yolo11_fast.integration.criterion.forms import concatenated
+from yolo11_fast.integration.criterion.parts import branch_losses, fingerprint, replica_of, values_of
+from yolo11_fast.integration.criterion.probe import CPU, probe_batch, probe_logits
+from yolo11_fast.integration.criterion.trial import disagreement
 from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.notes import note, notes_of
 from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in
@@ -39,11 +42,11 @@ class WeightedPairSwap(PairSwap):
         if torch.compiler.is_compiling() or runs_as_stock() or not (tensors := self.send_weights()):
             return super().__call__(*args, **kwargs)
         numbers = {name: getattr(self, name) for name in WEIGHTS}
-        vars(self).update(tensors)
+        self.__dict__.update(tensors)
         try:
             return super().__call__(*args, **kwargs)
         finally:
-            vars(self).update(numbers)
+            self.__dict__.update(numbers)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         result = super().update(*args, **kwargs)
@@ -53,15 +56,41 @@ class WeightedPairSwap(PairSwap):
     def send_weights(self) -> dict[str, torch.Tensor]:
         """The weights on the device, brought up to date. Empty unless a probe has shown that they may be tensors."""
         numbers = [getattr(self, name) for name in WEIGHTS]
-        if not vars(self).get("_fast_plain") or not all(isinstance(number, int | float) for number in numbers):
+        if not self.__dict__.get("_fast_plain") or not all(isinstance(number, int | float) for number in numbers):
             return {}
         device = torch.device(next(iter(branch_losses(self).values())).device)
-        sent, tensors = vars(self).get("_fast_local", (None, None))
+        sent, tensors = self.__dict__.get("_fast_local", (None, None))
         if tensors is None:
             with torch.inference_mode(False):
                 tensors = {name: torch.empty((), dtype=torch.float32, device=device) for name in WEIGHTS}
         if sent is None or (sent != numbers and not is_capturing(device)):
             for tensor, number in zip(tensors.values(), numbers, strict=True):
                 tensor.fill_(number)
-            vars(self)["_fast_local"] = numbers, tensors
+            self.__dict__["_fast_local"] = numbers, tensors
         return tensors
+
+
+def plain_sum_fault(criterion: Any) -> str | None:
+    """What goes wrong when the code around the branches' losses gets logits by level and weights as tensors."""
+    stock, fused, logits = replica_of(criterion, CPU), replica_of(criterion, CPU), {}
+    for seed, (name, original) in enumerate(branch_losses(criterion).items()):
+        branch, form = branch_losses(fused)[name], original._fast_form
+        BranchSwap.install(branch, decode=False, loss=True)
+        known = Verdict(probed=fingerprint(branch), checked={(CPU, torch.float32)})
+        vars(branch).update(_fast_form=form, _fast_loss=known)
+        logits[name] = probe_logits(branch, form, seed)
+        if max(form.branch_counts) > 1:
+            logits[name] += probe_logits(branch, form, seed + 1)
+    if not isinstance(fused, BranchSwap):
+        PairSwap.install(fused)
+        vars(fused)["_fast_plain"] = True
+    batch, before = probe_batch(branch.nc), values_of(stock)
+
+    def call(replica: Any, logits: dict[str, Any]) -> Any:
+        return replica(logits.get("", logits), batch)
+
+    return disagreement(
+        lambda logits: call(stock, {name: concatenated(preds) for name, preds in logits.items()}),
+        lambda logits: call(fused, logits),
+        logits,
+    ) or (None if values_of(stock) == before else "its state")

@@ -26,6 +26,7 @@ from yolo11_fast.integration.criterion.forms import (
 from yolo11_fast.integration.criterion.parts import fingerprint, replica_of
 from yolo11_fast.integration.criterion.trial import disagreement, on_trial
 from yolo11_fast.ops import dispatch
+from yolo11_fast.reference.head import Logits
 
 CPU = torch.device("cpu")
 IMAGES = 4
@@ -67,14 +68,14 @@ def probe_logits(criterion: Any, form: Form, seed: int = 0) -> Any:
         pairs.append((boxes, 2 * torch.randn(IMAGES, criterion.nc, *shape, generator=generator) - 2))
     if form.method == CALL:
         return pairs
-    boxes, scores = zip(*pairs, strict=True)
-    return {"boxes": boxes, "scores": scores, "feats": [level[:, :1].clone() for level in boxes]}
+    logits = Logits(*zip(*pairs, strict=True))
+    return logits._asdict() | {"feats": [level[:, :1].clone() for level in logits.boxes]}
 
 
 def tried(trial: Callable[[], str | None]) -> str | None:
     """The reason that a trial on the CPU gives, or that it raised."""
     try:
-        with on_trial(CPU), dispatch.twins(), CPU:
+        with on_trial(CPU), dispatch.twins(), dispatch.switched("stock", False), CPU:
             return trial()
     except (
         Exception

@@ -25,17 +25,18 @@ class Targets(NamedTuple):
 
 def ciou(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
     """Complete IoU of boxes given as x1, y1, x2 and y2."""
-    shared, diagonal, offset = [], EPSILON, 0
+    shared, spans, offsets = [], [], []
     for low, high in ((0, 2), (1, 3)):
         shared.append((first[high].minimum(second[high]) - first[low].maximum(second[low])).clamp(min=0))
-        diagonal = diagonal + (first[high].maximum(second[high]) - first[low].minimum(second[low])) ** 2
-        offset = offset + (first[low] + first[high] - second[low] - second[high]) ** 2 / 4
+        spans.append(first[high].maximum(second[high]) - first[low].minimum(second[low]))
+        offsets.append((first[low] + first[high] - second[low] - second[high]) / 2)
     sizes = [(box[2] - box[0], box[3] - box[1] + EPSILON) for box in (first, second)]
     intersection = shared[0] * shared[1]
     iou = intersection / (sum(width * height for width, height in sizes) - intersection + EPSILON)
     angles = [(width / height).atan() for width, height in sizes]
     aspect = 4 / math.pi**2 * (angles[0] - angles[1]) ** 2
-    return iou - offset / diagonal - aspect * (aspect / (1 - iou + aspect + EPSILON)).detach()
+    remoteness = (offsets[0] ** 2 + offsets[1] ** 2) / (spans[0] ** 2 + spans[1] ** 2 + EPSILON)
+    return iou - remoteness - aspect * (aspect / (1 - iou + aspect + EPSILON)).detach()
 
 
 def _best(values: Tensor, count: int) -> Tensor:
