@@ -214,7 +214,7 @@ def demo() -> None:
     folder = Path("results", "demo").resolve()
     (folder / "results.json").unlink(missing_ok=True)
     if kernel_device().type == "cpu":
-        scenario = Scenario(folder, {"batch": 4, "imgsz": 64}, images=8)
+        scenario = Scenario(folder, {"batch": 2, "imgsz": 96}, images=8)
         raise SystemExit(int(not demonstration.compare_in_interpreter(Session(scenario))))
     raise SystemExit(int(not demonstration.time_on_gpu(Session(Scenario(folder)))))
 

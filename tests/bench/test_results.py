@@ -68,8 +68,8 @@ def test_plain_answer():
         "that it keeps on the GPU.",
         "The first epoch is now limited by the loader: 1000 images/s, where steps could take 3200.",
         "Later epochs are now limited by the GPU: Python takes 1.0 ms to queue a step of 5.0 ms.",
-        "Start-up takes 5 s longer in this run, and is won back after 5,000 images: 10 s of stock training.",
-        "Start-up takes 70 s longer with no kernels cached, and is won back after 70,000 images: 140 s of stock "
+        "Start-up takes 5.0 s longer in this run, and is won back after 5,000 images: 10 s of stock training.",
+        "Start-up takes 70.0 s longer with no kernels cached, and is won back after 70,000 images: 140 s of stock "
         "training.",
         "A step takes 3.00× as long without graph.",
     ]

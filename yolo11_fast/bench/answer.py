@@ -75,11 +75,11 @@ def _start_up(rows: Rows) -> Iterator[str]:
             if extra_s <= 0:
                 yield f"Start-up takes no longer than stock's {when}."
             elif saved_s <= 0:
-                yield f"Start-up takes {extra_s:.0f} s longer {when}, which the first epoch does not win back."
+                yield f"Start-up takes {extra_s:.1f} s longer {when}, which the first epoch does not win back."
             else:
                 images = extra_s / saved_s
                 yield (
-                    f"Start-up takes {extra_s:.0f} s longer {when}, and is won back after {images:,.0f} images: "
+                    f"Start-up takes {extra_s:.1f} s longer {when}, and is won back after {images:,.0f} images: "
                     f"{images / stock['first_images_per_s']:.0f} s of stock training."
                 )
 

@@ -35,7 +35,7 @@ def learn(scenario: Scenario, variant: str, seed: int) -> Row:
     images = len(workloads.index_dataset(scenario.data, "train"))
     epochs = max(STEPS * scenario["batch"] // images, 1)
     choices = {"epochs": epochs, "nbs": scenario["batch"], "close_mosaic": 10, "val": True, "patience": 0}
-    run = runs.run_of(scenario.but(seed=seed, pretrained=False), variant, **choices)
+    run = runs.run_of(scenario.but(seed=seed, pretrained=False), variant, **choices, **runs.QUICK_LEARNING)
     curve: list[float] = []
 
     def record(trainer: Any) -> None:

@@ -23,9 +23,11 @@ def ratio_plot(verdicts: Sequence[Verdict], gpu: str | None) -> Figure | None:
     )
     labels = [f"{each.target.kind} {each.name}: {METRICS[each.target.metric][0]}, {each.baseline}" for each in ratios]
     axes.set_yticks(places, labels, fontsize=7)
-    axes.set(xscale="log", ylim=(len(ratios), -1), xlabel="times better than the baseline", title=gpu)
+    axes.set_xscale("log", base=2)
+    axes.set(ylim=(len(ratios), -1), xlabel="times better than the baseline", title=gpu)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.use_sticky_edges = False
+    axes.margins(x=0.1)
     axes.legend(loc="lower right")
     return figure
 

@@ -16,12 +16,16 @@ from yolo11_fast.bench.results import OURS, STOCK, Row
 from yolo11_fast.bench.scenario import REHEARSAL_ARGUMENTS, USUAL, Scenario
 from yolo11_fast.bench.timer import Timer, kernel_device, spread
 from yolo11_fast.integration import workloads
+from yolo11_fast.integration.notes import notes_of
+from yolo11_fast.integration.plan import SKIPPED
 from yolo11_fast.integration.reporting import report
 from yolo11_fast.ops import dispatch
 
 # Enough for capture, and for the gradient scaler to stop skipping steps.
 WARM_UP_STEPS, WINDOWS, WINDOW_STEPS = 96, 7, 16
 START_UP_STEPS, EPOCHS = 32, 3
+# With 80 classes, `optimizer=auto` picks a rate for fine-tuning, at which a short run from scratch learns little.
+QUICK_LEARNING = {"optimizer": "AdamW", "lr0": 0.002, "warmup_bias_lr": 0.0}
 INFERENCE_KEYS = ("imgsz", "compile", "device", "project", "name", "exist_ok", "half", "quantize", "conf", "iou")
 
 
@@ -48,18 +52,20 @@ def prepare_data(scenario: Scenario) -> None:
 def prepare_weights(scenario: Scenario) -> None:
     prepare_data(scenario)
     if not scenario.model.endswith(".pt") and not scenario.trained_weights.exists():
-        run = run_of(scenario, STOCK, nbs=scenario["batch"], warmup_epochs=0.5)
+        run = run_of(scenario, STOCK, nbs=scenario["batch"], warmup_epochs=0.5, **QUICK_LEARNING)
         workloads.train(replace(run, arguments={**run.arguments, "name": "unfinished"}))
         (scenario.folder / "unfinished").replace(scenario.trained_weights.parents[1])
 
 
 def stock_parts(run: workloads.Run, yolo: Any) -> list[str]:
-    """What `report` says ran stock. An accelerated run that launched no kernel is no measurement of ours."""
+    """What `report` says ran stock unasked. An accelerated run that launched no kernel is no measurement of ours."""
     if run.skip is None:
         return []
     if not any(how == dispatch.KERNEL for _, how in dispatch.calls):
         raise RuntimeError(f"no kernel ran: {' '.join(str(report(yolo)).split())}")
-    return [f"{entry.part} ran stock: {entry.reason}" for entry in report(yolo).entries if entry.reason]
+    unused = notes_of(yolo.trainer.validator) if run.arguments.get("val") is False else {}
+    entries = [entry for entry in report(yolo).entries if entry.part not in unused]
+    return [f"{entry.part} ran stock: {entry.reason}" for entry in entries if entry.reason not in (None, SKIPPED)]
 
 
 def without_loader(run: workloads.Run) -> workloads.Run:
@@ -103,7 +109,7 @@ def time_step(scenario: Scenario, variant: str, optimizer: str) -> Row:
 
     run = without_loader(run_of(scenario, variant, optimizer=optimizer, lr0=0.001, warmup_epochs=0))
     row.notes.extend(stock_parts(run, workloads.repeat_one_batch(run, schedule)))
-    return replace(row, notes=[note for note in row.notes if not note.startswith("loader ran stock")])
+    return row
 
 
 def _require_batch(trainer: Any, run: workloads.Run) -> None:
@@ -165,7 +171,7 @@ class _EpochClock:
 
 
 def time_training(scenario: Scenario, variant: str) -> Row:
-    run = run_of(scenario, variant)
+    run = run_of(scenario, variant, warmup_epochs=0)  # Warm-up steps the optimizer more often than most of a run does.
     clock = _EpochClock(Timer(scenario.rehearsing), run)
     return clock.row(stock_parts(run, workloads.train(run, clock.callbacks)))
 
