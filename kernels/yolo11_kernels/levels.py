@@ -17,6 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
+from yolo11_kernels.exponentials import fast_exp
 from yolo11_kernels.launch import cdiv, next_power_of_2
 
 VECTOR = 8  # fp16 elements in a 128-bit load.
@@ -238,12 +239,6 @@ def load_channels(maps: Maps, place: Place, channels: tl.tensor, wanted: tl.tens
 @triton.jit
 def store_channels(maps: Maps, place: Place, channels: tl.tensor, wanted: tl.tensor, values: tl.tensor) -> None:
     tl.store(channel_pointers(maps, place, channels), values, place.mask[:, None] & wanted[None, :])
-
-
-@triton.jit
-def fast_exp(value: tl.tensor) -> tl.tensor:
-    """Two instructions. `tl.exp` takes five, to keep results below 1e-38."""
-    return tl.exp2(value * 1.4426950408889634)
 
 
 @triton.jit

@@ -89,6 +89,7 @@ def _match(
                 best_label = tl.where(top > best_iou, top_label, best_label)
                 best_iou = tl.maximum(best_iou, top)
             matched = is_column & (best_iou > 0) & (best_iou >= threshold)
+            tl.debug_barrier()  # Threads that hold copies of a flag must all have read it before one sets it.
             tl.store(taken + best_label * threshold_count + column, 1, mask=matched)
             tl.store(correct + detection * threshold_count + column, 1, mask=matched)
             tl.debug_barrier()  # Other threads read these flags for the next detection.

@@ -60,7 +60,7 @@ def batch_norm_act(
         float(norm.eps),
         activation == "silu",
     )
-    if _needs_gradient(x, norm.weight, norm.bias, residual):
+    if dispatch.needs_gradient(x, norm.weight, norm.bias, residual):
         return _BatchNormAct.apply(*arguments)
     return _forward(*arguments)[0]
 
@@ -79,7 +79,9 @@ def bias_act(
         check_per_channel("bias", bias, x.shape[1], x.device)
 
     def obstacle() -> str | None:
-        return "the kernel has no backward pass" if _needs_gradient(x, bias, residual) else _obstacle(x, residual)
+        if dispatch.needs_gradient(x, bias, residual):
+            return "the kernel has no backward pass"
+        return _obstacle(x, residual)
 
     if not x.numel() or not dispatch.takes_kernel("bias_act", x, obstacle):
         return reference.bias_act(x, bias, activation=activation, residual=residual, out=out)
@@ -105,10 +107,6 @@ def _check(x: Tensor, activation: Activation, residual: Tensor | None, out: Tens
         raise ValueError("out: expected a tensor that needs no gradient, got one that does")
     if 0 in out.stride() and any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
         raise ValueError(f"out: expected memory for each element, got an expanded tensor with strides {out.stride()}")
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def _obstacle(x: Tensor, residual: Tensor | None) -> str | None:

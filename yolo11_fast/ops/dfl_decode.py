@@ -35,7 +35,7 @@ def dfl_decode(
     if not dispatch.takes_kernel("dfl_decode", logits[0], lambda: dispatch.obstacle(logits[-1])):
         return reference.dfl_decode(box_logits, strides, class_logits, box_format=box_format)
     scales = [float(stride) for stride in strides]
-    if torch.is_grad_enabled() and any(level.requires_grad for level in logits):
+    if dispatch.needs_gradient(*logits):
         return _Decode.apply(scales, box_format, *logits)
     return _forward(logits, scales, box_format)
 

@@ -104,6 +104,10 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     return device_obstacle(tensor.device)
 
 
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def takes_kernel(op: str, tensor: torch.Tensor, own_obstacle: Callable[[], str | None] | None = None) -> bool:
     """Decide for one call of `op`. `own_obstacle` is asked last, so it may use Triton and the device's properties."""
     asked_for_twin = is_on("twins")

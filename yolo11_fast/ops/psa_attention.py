@@ -55,7 +55,7 @@ def psa_attention(
     weight, bias = (None, None) if norm is None else (norm.weight, norm.bias)
     inputs = (qkv, stencil, stencil_bias, weight, bias)
     scale = key_dim**-0.5 if scale is None else float(scale)
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
+    if dispatch.needs_gradient(*inputs):
         return _Attention.apply(*inputs, norm, scale, num_heads, key_dim)
     return _forward(*inputs, norm, scale, num_heads, key_dim, for_backward=False)[0]
 

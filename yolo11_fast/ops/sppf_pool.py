@@ -36,7 +36,7 @@ def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
     check_count("repeats", repeats, least=0)
     if not x.shape[0] or not dispatch.takes_kernel("sppf_pool", x, lambda: _obstacle(x, kernel_size, repeats)):
         return reference.sppf_pool(x, kernel_size, repeats)
-    if torch.is_grad_enabled() and x.requires_grad:
+    if dispatch.needs_gradient(x):
         return _Pool.apply(x, kernel_size, repeats)
     return _forward(x, None, kernel_size, repeats)
 

@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from yolo11_kernels.batch_norm_act.forward import sigmoid
 from yolo11_kernels.batch_norm_act.partials import SUMS, merge_partials, mergeable, new_partials, store_partials
 from yolo11_kernels.batch_norm_act.tiling import (
     SIZES,
@@ -25,6 +24,7 @@ from yolo11_kernels.batch_norm_act.tiling import (
     sum_slabs,
     tiling_of,
 )
+from yolo11_kernels.exponentials import fast_sigmoid
 from yolo11_kernels.launch import on_device_of
 
 
@@ -43,7 +43,7 @@ def _recompute(
     slope = tl.load(gradient, exists, other=0.0).to(tl.float32)
     if silu:
         normalized = values * scale + offset
-        gate = sigmoid(normalized)
+        gate = fast_sigmoid(normalized)
         slope *= gate * (1 + normalized * (1 - gate))
     return values, slope
 

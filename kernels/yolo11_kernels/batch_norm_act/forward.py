@@ -17,17 +17,11 @@ from yolo11_kernels.batch_norm_act.tiling import (
     sum_slabs,
     tiling_of,
 )
+from yolo11_kernels.exponentials import fast_sigmoid
 from yolo11_kernels.launch import on_device_of
 from yolo11_kernels.moments import count_batch, merge_moments, move_running_statistics
 
 SAVED_ROWS = 4  # Scale, bias − mean · scale, mean and 1 / deviation, for each channel.
-
-
-@triton.jit
-def sigmoid(values: tl.tensor) -> tl.tensor:
-    """In half the instructions of `tl.sigmoid`, whose exp and division also serve denormal numbers."""
-    root = tl.rsqrt(1 + tl.exp2(values * -1.4426950408889634))
-    return root * root
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -132,7 +126,7 @@ def batch_norm_normalize(
         added = tl.load(added, exists & (has_residual != 0), other=0.0)
         result = (values.to(tl.float32) - centre) * scale + shift
         if silu:
-            result *= sigmoid(result)
+            result *= fast_sigmoid(result)
         tl.store(locate(out, strides[2], position, channel, sizes, VECTOR), result + added.to(tl.float32), exists)
 
     if partials is not None and running_mean is not None:

@@ -15,29 +15,25 @@ from yolo11_kernels.detection_loss.work import (
     CLASS,
     CUTOFF,
     IMAGE,
-    LAST_INDEX,
     PEAK_ALIGNMENT,
     PEAK_COLUMNS,
     PEAK_OVERLAP,
     TARGET_COLUMNS,
     Kept,
     Scratch,
-    bits_of,
     image_size,
-    index_of,
     load_distances,
     load_target,
     locate_block,
     narrowed,
-    ranked,
     slot_of,
 )
 from yolo11_kernels.levels import Levels, Maps, Place, anchor_count, load_one_channel, locate_anchors, revealed, scaled
+from yolo11_kernels.ranks import ABOVE_ALL, LAST_INDEX, bits_of, index_of, rank_of
 
 # The bits of `label_errors`.
 BAD_IMAGE, BAD_CLASS, BAD_BOX = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 _ONE_PICK = tl.constexpr(2**32)
-_UNBEATABLE = tl.constexpr(2**63 - 1)
 
 
 @triton.jit
@@ -112,13 +108,13 @@ def _covered_anchors(rectangles: tl.tuple, index: tl.tensor) -> tl.tensor:
 def _first_ranks(top_k: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
     """The best k before any cell is seen: all alignments are zero, and ties go to the first anchors."""
     slot = tl.arange(0, SLOTS)
-    return tl.where(slot < top_k, ranked(tl.zeros((SLOTS,), tl.float32), slot), _UNBEATABLE)
+    return tl.where(slot < top_k, rank_of(tl.zeros((SLOTS,), tl.float32), slot), ABOVE_ALL)
 
 
 @triton.jit
 def _merged(best: tl.tensor, alignment: tl.tensor, anchor: tl.tensor) -> tl.tensor:
     """The best k of `best` and these anchors. It takes one round for each anchor that gets in."""
-    ranks = tl.where(alignment > 0, ranked(alignment, anchor), 0)
+    ranks = tl.where(alignment > 0, rank_of(alignment, anchor), 0)
     entrant, weakest = tl.max(ranks, 0), tl.min(best, 0)
     while entrant > weakest:
         own_slot = best == (entrant & LAST_INDEX)  # One of the first anchors may be in already, at zero.
@@ -131,7 +127,7 @@ def _merged(best: tl.tensor, alignment: tl.tensor, anchor: tl.tensor) -> tl.tens
 @triton.jit
 def _locate_ranks(levels: Levels, image: tl.tensor, ranks: tl.tensor) -> Place:
     anchor = index_of(ranks)
-    return locate_anchors(levels, image, anchor, (ranks != _UNBEATABLE) & (anchor < anchor_count(levels)))
+    return locate_anchors(levels, image, anchor, (ranks != ABOVE_ALL) & (anchor < anchor_count(levels)))
 
 
 @triton.jit
@@ -200,7 +196,7 @@ def pick(
             place = locate_anchors(levels, image, _covered_anchors(rectangles, index), index < count)
             logit = load_one_channel(class_logits, place, category)
             overlap = _overlap(levels, kept, place, corners)
-            tl.atomic_max(scratch.closest + slot_of(levels, place), ranked(overlap, row), overlap > 0, sem="relaxed")
+            tl.atomic_max(scratch.closest + slot_of(levels, place), rank_of(overlap, row), overlap > 0, sem="relaxed")
             best = _merged(best, _alignment(logit, overlap, place.mask, alpha, beta), place.anchor)
         chosen = _locate_ranks(levels, image, best)
         margins = distances_to(chosen, reach)

@@ -11,7 +11,6 @@ import triton.language as tl
 from yolo11_kernels.detection_loss.overlap import ciou, distances_to
 from yolo11_kernels.detection_loss.work import (
     CUTOFF,
-    LAST_INDEX,
     PEAK_ALIGNMENT,
     PEAK_COLUMNS,
     PEAK_OVERLAP,
@@ -23,21 +22,20 @@ from yolo11_kernels.detection_loss.work import (
     load_target,
     locate_block,
     narrowed,
-    ranked,
     slot_of,
-    value_of,
 )
+from yolo11_kernels.exponentials import fast_exp
 from yolo11_kernels.levels import (
     Levels,
     Maps,
     Place,
     decode_side,
-    fast_exp,
     load_channels,
     load_one_channel,
     locate_tile,
     scaled,
 )
+from yolo11_kernels.ranks import LAST_INDEX, from_bits, rank_of
 
 # A row of the sums of `sum_positives`: the three terms, then the weights.
 SUM_COLUMNS = tl.constexpr(4)
@@ -129,9 +127,9 @@ def sum_positives(
     alignment = tl.load(kept.weights + slot, place.mask, other=0)
     log_totals = tl.load(scratch.log_totals + slot, place.mask, other=0)
     peaks = scratch.peaks + row.to(tl.int64) * PEAK_COLUMNS
-    peak_alignment = value_of(tl.load(peaks + PEAK_ALIGNMENT, row >= 0, other=0))
-    peak_overlap = value_of(tl.load(peaks + PEAK_OVERLAP, row >= 0, other=0))
-    trimmed = ranked(alignment, place.anchor) < tl.load(peaks + CUTOFF, row >= 0, other=0)
+    peak_alignment = from_bits(tl.load(peaks + PEAK_ALIGNMENT, row >= 0, other=0))
+    peak_overlap = from_bits(tl.load(peaks + PEAK_OVERLAP, row >= 0, other=0))
+    trimmed = rank_of(alignment, place.anchor) < tl.load(peaks + CUTOFF, row >= 0, other=0)
     weight = tl.where(trimmed, 0.0, alignment * peak_overlap / (peak_alignment + 1e-9))
     tl.debug_barrier()  # Threads that hold copies of an anchor must all have read it before one overwrites it.
     tl.store(kept.assigned + slot, -1, trimmed)

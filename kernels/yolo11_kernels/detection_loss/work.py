@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from yolo11_kernels.levels import Levels, Place, anchor_count, locate_anchors, revealed
+from yolo11_kernels.overlap import load_box
 
 ANCHOR_BLOCK = 256
 # A row of `Kept.targets`: corners in pixels, then these, padded to one 32-byte sector.
 CLASS, IMAGE, TARGET_COLUMNS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(8)
 # A row of `Scratch.peaks`.
 PEAK_ALIGNMENT, PEAK_OVERLAP, CUTOFF, PEAK_COLUMNS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
-LAST_INDEX = tl.constexpr(2**31 - 1)
 
 
 class Kept(NamedTuple):
@@ -29,7 +29,7 @@ class Kept(NamedTuple):
 class Scratch(NamedTuple):
     log_totals: torch.Tensor  # (B, A): the logarithm of the softmax's denominator, averaged over the sides.
     picks: torch.Tensor  # (B, A) int64: how many labels picked the anchor, above the sum of their rows.
-    closest: torch.Tensor  # (B, A) int64: the `ranked` overlap and row of the best label that contains the anchor.
+    closest: torch.Tensor  # (B, A) int64: the rank of overlap and row of the best label that contains the anchor.
     first_rows: torch.Tensor  # (B,) int32: each image's first label.
     peaks: torch.Tensor  # (labels, PEAK_COLUMNS) int64
     label_errors: torch.Tensor  # () int32
@@ -54,28 +54,6 @@ def allocate_scratch(kept: Kept, label_errors: torch.Tensor) -> Scratch:
         kept.assigned.new_empty((kept.targets.shape[0], PEAK_COLUMNS.value), dtype=torch.int64),
         label_errors,
     )
-
-
-@triton.jit
-def bits_of(value: tl.tensor) -> tl.tensor:
-    """Floats that are not negative sort as their bits do, so integer atomics can find their maximum."""
-    return value.to(tl.int32, bitcast=True).to(tl.int64)
-
-
-@triton.jit
-def value_of(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.int32).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def ranked(value: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """One integer that is larger for a larger `value`, and at a tie for a smaller `index`."""
-    return bits_of(value) << 32 | (index ^ LAST_INDEX).to(tl.int64)
-
-
-@triton.jit
-def index_of(rank: tl.tensor) -> tl.tensor:
-    return (rank & LAST_INDEX).to(tl.int32) ^ LAST_INDEX
 
 
 @triton.jit
@@ -124,10 +102,4 @@ def load_distances(levels: Levels, kept: Kept, place: Place) -> tl.tuple:
 def load_target(kept: Kept, row: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """A label's corners and class."""
     target = kept.targets + row.to(tl.int64) * TARGET_COLUMNS
-    corners = (
-        tl.load(target, mask, other=0),
-        tl.load(target + 1, mask, other=0),
-        tl.load(target + 2, mask, other=0),
-        tl.load(target + 3, mask, other=0),
-    )
-    return corners, tl.load(target + CLASS, mask, other=0).to(tl.int32)
+    return load_box(target, mask), tl.load(target + CLASS, mask, other=0).to(tl.int32)

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from yolo11_kernels.levels import Levels, Maps, Place, anchor_count, load_channels, locate_anchors, locate_tile
-from yolo11_kernels.non_max_suppression.keys import ABOVE_ALL, collect, find_floor, key_of, pair_of, score_of
+from yolo11_kernels.non_max_suppression.keys import collect, find_floor
+from yolo11_kernels.ranks import ABOVE_ALL, index_of, rank_of, value_of
 
 REFILL_ANCHORS = tl.constexpr(256)
 
@@ -41,7 +42,7 @@ def _passing(scores: Scores, place: Place, first_class: tl.tensor, WANTED_ONLY: 
 @triton.jit
 def _keys(values: tl.tensor, first_pair: tl.tensor) -> tl.tensor:
     """`first_pair` numbers each row's first score."""
-    return tl.where(values > 0, key_of(values, first_pair[:, None] + tl.arange(0, values.shape[1])[None, :]), 0)
+    return tl.where(values > 0, rank_of(values, first_pair[:, None] + tl.arange(0, values.shape[1])[None, :]), 0)
 
 
 @triton.jit
@@ -57,7 +58,7 @@ def _enlist(listed: tl.tensor, count: tl.tensor, capacity: tl.tensor, values: tl
             for turn in range(tl.max(of_anchor)):
                 best = tl.max(values, 1)
                 column = tl.max(tl.where(values == best[:, None], columns, 0), 1)
-                tl.store(listed + slot + turn, key_of(best, first_pair + column), mask=best > 0)
+                tl.store(listed + slot + turn, rank_of(best, first_pair + column), mask=best > 0)
                 values = tl.where(columns == column[:, None], 0.0, values)
 
 
@@ -83,8 +84,8 @@ def list_candidates(
             leaders = tl.maximum(leaders, _keys(_passing(scores, place, first_class, False), first_pair + first_class))
         best = tl.max(leaders, 1)
         if scores.wanted is not None:
-            best = tl.where(tl.load(scores.wanted + pair_of(best) % scores.classes, mask=best > 0, other=0), best, 0)
-        _enlist(listed, count, capacity, score_of(best)[:, None], pair_of(best))
+            best = tl.where(tl.load(scores.wanted + index_of(best) % scores.classes, mask=best > 0, other=0), best, 0)
+        _enlist(listed, count, capacity, value_of(best)[:, None], index_of(best))
 
 
 @triton.jit

@@ -19,8 +19,9 @@ from yolo11_kernels.levels import (
     locate_anchors,
     scaled,
 )
-from yolo11_kernels.non_max_suppression.keys import ABOVE_ALL, collect, find_floor, pair_of, score_of
+from yolo11_kernels.non_max_suppression.keys import collect, find_floor
 from yolo11_kernels.overlap import along, iou_where, load_box
+from yolo11_kernels.ranks import ABOVE_ALL, index_of, value_of
 
 CHUNK = tl.constexpr(1024)
 TILE = tl.constexpr(64)
@@ -65,7 +66,7 @@ def _corners(boxes: Maps, place: Place, REG_MAX: tl.constexpr, BINS: tl.constexp
 def _store_rows(row: tl.tensor, box: tl.tuple, keys: tl.tensor, label: tl.tensor, mask: tl.tensor) -> None:
     for coordinate in tl.static_range(4):
         tl.store(row + coordinate, box[coordinate], mask=mask)
-    tl.store(row + SCORE, score_of(keys), mask=mask)
+    tl.store(row + SCORE, value_of(keys), mask=mask)
     tl.store(row + CLASS, label, mask=mask)
 
 
@@ -179,7 +180,7 @@ def suppress(
         while (start < end) & (kept < slots):
             position = start + tl.arange(0, TILE)
             keys = tl.load(ranked + position, mask=position < end, other=0)
-            anchor, label = pair_of(keys) // CLASSES, (pair_of(keys) % CLASSES).to(tl.float32)
+            anchor, label = index_of(keys) // CLASSES, (index_of(keys) % CLASSES).to(tl.float32)
             box = _corners(boxes, locate_anchors(levels, image, anchor, keys > 0), REG_MAX, BINS)
             _store_rows(tile + tl.arange(0, TILE) * EXTRAS, box, keys, label, keys > 0)
             tl.debug_barrier()

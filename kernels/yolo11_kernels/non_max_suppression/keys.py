@@ -1,31 +1,14 @@
 """Candidates as 64-bit keys, and the selection of the largest keys without a sort.
 
-A key holds a positive score's bits above the complement of anchor · classes + class. So keys are distinct, a larger key
-is a better candidate, ties go to the lower anchor and then the lower class, and 0 is free to mean "none".
+A key is the rank (see `ranks`) of a positive score at the index anchor · classes + class. So a larger key is a better
+candidate, ties go to the lower anchor and then the lower class, and 0 is free to mean "none".
 """
 
 import triton
 import triton.language as tl
 
-PAIR_BITS = tl.constexpr(2**31 - 1)
-ABOVE_ALL = tl.constexpr(2**63 - 1)
 DIGIT_BITS = tl.constexpr(7)  # Nine digits make up a key. The first two resolve a score to about 1%.
 DIGITS = tl.constexpr(2**7)
-
-
-@triton.jit
-def key_of(score: tl.tensor, pair: tl.tensor) -> tl.tensor:
-    return (score.to(tl.int32, bitcast=True).to(tl.int64) << 32) | (pair ^ PAIR_BITS).to(tl.int64)
-
-
-@triton.jit
-def score_of(key: tl.tensor) -> tl.tensor:
-    return (key >> 32).to(tl.int32).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def pair_of(key: tl.tensor) -> tl.tensor:
-    return key.to(tl.int32) ^ PAIR_BITS
 
 
 @triton.jit

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from yolo11_kernels.exponentials import LOG2_E
 from yolo11_kernels.launch import cdiv, on_device_of
 from yolo11_kernels.positions import position_strides
 from yolo11_kernels.psa_attention.config import MERGE, configs_for, tile_count
 from yolo11_kernels.psa_attention.tiles import (
-    LOG2_E,
     channels_of,
     load_tile,
     locate_tile,

@@ -6,8 +6,6 @@ import triton.language as tl
 
 from yolo11_kernels.positions import offsets_of
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-
 
 @triton.constexpr_function
 def padded(width: int) -> int:
