@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from yolo11_fast.ops import dispatch
-from yolo11_fast.verify.case import differentiable, named_tensors, observe, output_gradient
+from yolo11_fast.verify.case import Case, differentiable, named_tensors, observe, output_gradient
 from yolo11_fast.verify.cases import all_cases
 from yolo11_fast.verify.compare import check_case
 from yolo11_fast.verify.graph_safety import forbid_host_sync
@@ -43,6 +43,19 @@ def test_kernel_matches_twin_at_full_size(case, dtype, device):
     assert dispatch.calls[case.op, dispatch.KERNEL]
 
 
+def test_levels_of_one_input_are_judged_on_one_scale():
+    def make(dtype, device):
+        return {"levels": [torch.ones(2, dtype=dtype, requires_grad=True) for _ in range(2)]}
+
+    def weighted(*weights):
+        return lambda levels: (weights[0] * (levels[0] - 1) + weights[1] * (levels[1] - 1)).sum()
+
+    case = Case("sum", "", "edge", make, weighted(1, 1.001e-18), weighted(1, 1e-18))
+    check_case(case, torch.float32, "cpu")
+    with pytest.raises(AssertionError, match="gradient of input"):
+        check_case(case, torch.float32, "cpu", weighted(1, 1e-4))
+
+
 @pytest.mark.interpreter
 @rows("tiny")
 def test_launch_count(case, device, strict):
@@ -64,6 +77,7 @@ def test_result_does_not_depend_on_the_order_of_programs(case, device, strict):
 
 @rows("tiny")
 def test_no_host_read_and_the_same_operations_for_any_values(case, device, strict):
+    assert not dispatch.device_obstacle(device)  # A GPU's trial launch belongs in neither trace.
     traces = []
     for seed in (0, 1):
         inputs = case.inputs(case.dtypes[0], device, seed)
