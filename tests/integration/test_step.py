@@ -185,6 +185,14 @@ def test_multi_scale_keeps_a_graph_for_each_size(counts, data, tmp_path):
     assert "+" in ours.replayed
 
 
+def test_rect_and_a_data_sets_own_entries_keep_the_graph(counts, data, tmp_path):
+    class Numbered(Scaled):
+        def preprocess_batch(self, batch):
+            return super().preprocess_batch(batch) | {"ids": batch["im_file"]}
+
+    assert both(data, tmp_path, stock=Numbered, rect=True, epochs=1)[0].replayed == "--++"
+
+
 def test_a_users_optimizer_step_runs_as_written(counts, data, tmp_path):
     class Sparse(Scaled):
         def optimizer_step(self):

@@ -25,7 +25,7 @@ Batch = dict[str, Any]
 PART, LOSS_PART = "step graph", "loss inside the step graph"
 PADDING = {"batch_idx": -1, "cls": 0, "bboxes": 0}
 # Entries for plots and metrics. They differ in every batch, so no graph could hold them.
-DESCRIPTIONS = ("im_file", "ori_shape", "resized_shape", "ratio_pad")
+DESCRIPTIONS = ("im_file", "ori_shape", "resized_shape", "ratio_pad", "rect_shape")
 
 
 def capture_step(model: Model) -> Model:
@@ -92,9 +92,11 @@ class ModelStep(CapturedStep):
             self.release()
         return loss_obstacle, None if _loss_only_joins_network_and_criterion(model) else loss_obstacle
 
-    @staticmethod
-    def _with_labels(batch: Batch) -> Batch:
-        inputs = {name: value for name, value in batch.items() if name not in DESCRIPTIONS}
+    def _with_labels(self, batch: Batch) -> Batch:
+        """The entries that the loss may read. Any other, such as a data set's own ids, would keep graphs away."""
+        plain = _loss_only_joins_network_and_criterion(self.model)
+        names = batch.keys() & {"img", *PADDING} if plain else batch.keys() - DESCRIPTIONS
+        inputs = {name: batch[name] for name in sorted(names)}
         labels = {name: inputs[name].to(batch["img"].device, non_blocking=True) for name in PADDING if name in inputs}
         return inputs | labels
 
