@@ -2,18 +2,30 @@
 
 import copy
 import csv
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from ultralytics import YOLO
+from ultralytics.cfg import get_cfg
 from ultralytics.models.yolo.detect import DetectionPredictor, DetectionTrainer
 
-from tests.support import OLDEST, SMALL, assert_same, kernel_calls, randomise_norms, reasons, train_arguments
+from tests.support import (
+    OLDEST,
+    SMALL,
+    assert_same,
+    detection_model,
+    kernel_calls,
+    randomise_norms,
+    reasons,
+    train_arguments,
+)
 from yolo11_fast import accelerate, report, restore
 from yolo11_fast.integration.swap import Swap
 from yolo11_fast.ops import dispatch
@@ -78,6 +90,37 @@ def test_one_seed_gives_bit_equal_weights(data, tmp_path):
     with dispatch.twins():
         first, second = (trained(accelerate(YOLO(SMALL)), data, tmp_path).model.state_dict() for _ in range(2))
     assert_same(dict(first), dict(second), tolerance=0)
+
+
+@pytest.mark.skipif(not OLDEST, reason="newer releases do not choose a GPU through the environment")
+def test_accelerate_leaves_the_choice_of_gpu_open(monkeypatch):
+    """A backward pass starts CUDA's driver, after which `device=1` would silently mean the first GPU."""
+    model, passes, engine = YOLO(SMALL), [], torch.autograd._engine_run_backward
+    model.model.args = get_cfg()
+    model.model.criterion = model.model.init_criterion()  # As in an unfinished run's checkpoint.
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(
+        torch.autograd, "_engine_run_backward", lambda *args, **kwargs: passes.append(1) or engine(*args, **kwargs)
+    )
+    assert reasons(accelerate(model), "") == {None}
+    assert not passes
+    model.model = detection_model()  # As `train` does, once the GPU is chosen.
+    assert passes
+
+
+def test_training_starts_without_garbage_for_its_workers_to_inherit(data, tmp_path):
+    earlier_run, inherited = torch.nn.Module(), []
+    model, garbage = accelerate(YOLO(SMALL)), weakref.ref(earlier_run)
+    earlier_run.cycle = [earlier_run]
+    model.add_callback("on_pretrain_routine_end", lambda _: inherited.append(garbage()))
+    gc.disable()
+    try:
+        del earlier_run
+        with dispatch.twins():
+            trained(model, data, tmp_path)
+    finally:
+        gc.enable()
+    assert inherited == [None]
 
 
 def test_users_own_trainer_is_kept_and_accelerated(data, tmp_path):

@@ -9,6 +9,7 @@ from torch import nn
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.modules.levels import logits_by_level
+from yolo11_fast.integration.modules.replica import is_forward_only
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in, swapped_out
@@ -28,7 +29,7 @@ class ModelSwap(Swap, StockModule):
         hands_on = _hands_logits_on(model)
         swap_in(model, ModelSwap)
         vars(model).update(_fast_plan=plan, _fast_hands_logits_on=hands_on)
-        if getattr(model, "criterion", None) is not None:
+        if getattr(model, "criterion", None) is not None and not is_forward_only():  # Else its first call does this.
             model.prepare_criterion()
 
     def loss(self, batch: Any, preds: Any = None) -> Any:

@@ -4,6 +4,7 @@ The workers of a multi-GPU run import the trainer by name. So each class is name
 skips, and this module builds it again from that name.
 """
 
+import gc
 import importlib
 import json
 import sys
@@ -29,6 +30,8 @@ class AcceleratedTraining(StockModule):
     skip: frozenset[str]
 
     def train(self) -> Any:
+        # A forked worker that collected an earlier run's pinned memory or graphs would call CUDA, and abort.
+        gc.collect()
         # Under `deterministic`, Ultralytics 8.3 has every `torch.empty` filled, in a launch of its own.
         settings: Any = torch.utils.deterministic
         fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False

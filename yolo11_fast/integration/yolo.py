@@ -1,17 +1,21 @@
 """The swap of a `YOLO` object: whatever network, trainer, validator or predictor it builds is accelerated too."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from yolo11_fast.integration.engine import accelerate_engine
 from yolo11_fast.integration.modules.base import StockModule
+from yolo11_fast.integration.modules.replica import forward_only
 from yolo11_fast.integration.network import accelerate_network, restore_network
 from yolo11_fast.integration.notes import forget_notes, note, share_notes
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import Swap, stock_class, swap_in, swap_out
 from yolo11_fast.integration.trainer import accelerated_trainer
+from yolo11_fast.integration.version import ENGINE_OBSTACLE
 
 
 class YoloSwap(Swap, StockModule):
@@ -21,7 +25,9 @@ class YoloSwap(Swap, StockModule):
         # A predictor holds its own copy of the network.
         vars(yolo).update(_fast_plan=plan, predictor=None)
         if isinstance(yolo.model, nn.Module):
-            accelerate_network(yolo.model, plan)
+            # Older releases choose a GPU later, through CUDA_VISIBLE_DEVICES. They train a new network, not this one.
+            with forward_only() if ENGINE_OBSTACLE and not torch.cuda.is_initialized() else nullcontext():
+                accelerate_network(yolo.model, plan)
 
     @staticmethod
     def uninstall(yolo: Any) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from yolo11_fast import ops
 from yolo11_fast.integration.modules.base import ModuleSwap, Trial
 from yolo11_fast.integration.modules.first_call import block_fault, check_once
-from yolo11_fast.integration.modules.replica import observe_block
+from yolo11_fast.integration.modules.replica import is_forward_only, observe_block
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.nn import layers
 from yolo11_fast.reference import structure
@@ -61,7 +61,9 @@ class BlockSwap(ModuleSwap, Writer):
         first = next(layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
 
         def trial(replica: nn.Module, x: Tensor, training: bool) -> dict[str, Tensor]:
-            return observe_block(replica.train(training), x, gradients=training, autocast=None)
+            return observe_block(
+                replica.train(training), x, gradients=training and not is_forward_only(), autocast=None
+            )
 
         # The large input reaches clamps and saturations.
         for training, amplitude in ((True, 1), (False, 1), (False, 8)):

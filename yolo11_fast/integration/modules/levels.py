@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_structure
 
 from yolo11_fast.integration.modules.base import Trial
 from yolo11_fast.integration.modules.head import PAIRS, InferenceSwap, has_pair, probe_features
-from yolo11_fast.integration.modules.replica import noise_like
+from yolo11_fast.integration.modules.replica import is_forward_only, noise_like
 from yolo11_fast.ops import dispatch
 from yolo11_fast.reference.head import Logits
 
@@ -23,6 +23,10 @@ def logits_by_level() -> AbstractContextManager[None]:
 class LevelsSwap(InferenceSwap):
     replaces = ("_inference", "forward")
     settings = (*InferenceSwap.settings, *PAIRS["one2one"], "max_det")
+
+    @classmethod
+    def matches(cls, module: nn.Module) -> bool:
+        return super().matches(module) and not is_forward_only()  # Nothing but the probe compares its gradients.
 
     def forward(self, features: list[Tensor]) -> Any:
         if not (self.training and dispatch.is_on("levels") and self.takes(features[0])) or "forward_head" in vars(self):

@@ -4,7 +4,7 @@ import copy
 import random
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from yolo11_fast.integration.swap import swap_out
+from yolo11_fast.ops import dispatch
 from yolo11_fast.reference.wiring import attachment
 
 
@@ -52,6 +53,15 @@ def unnoticed(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def forward_only() -> AbstractContextManager[None]:
+    """Probes run no backward pass. A process's first one, on any device, fixes which GPUs it can see."""
+    return dispatch.switched("forward only")
+
+
+def is_forward_only() -> bool:
+    return dispatch.is_on("forward only")
 
 
 def noise_like(tensor: Tensor, seed: int = 0) -> Tensor:
