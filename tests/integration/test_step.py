@@ -193,6 +193,15 @@ def test_rect_and_a_data_sets_own_entries_keep_the_graph(counts, data, tmp_path)
     assert both(data, tmp_path, stock=Numbered, rect=True, epochs=1)[0].replayed == "--++"
 
 
+def test_a_time_limit_keeps_the_graph_from_epoch_to_epoch(counts, data, tmp_path):
+    def stop(trainer):
+        trainer.stop = trainer.epoch == 1
+
+    ours = Run(data, tmp_path, ours=True, time=10.0, save=False, callbacks={"on_train_epoch_end": stop})
+    assert ours.trainer.model.args.epochs != USUAL["epochs"]
+    assert ours.replayed == "--++++++"
+
+
 def test_a_users_optimizer_step_runs_as_written(counts, data, tmp_path):
     class Sparse(Scaled):
         def optimizer_step(self):

@@ -67,6 +67,12 @@ class ModuleWatch:
             return "the set of frozen parameters"
         return None if self._current_code() == self._code else "a module's class"
 
+    def accept(self, owner: object, name: str) -> None:
+        """Take the present value of `owner`'s attribute `name` into the snapshot."""
+        for _, container, saved in self._snapshots:
+            if container is vars(owner):
+                saved[name] = container[name]
+
     def put_back(self) -> None:
         """Return every attribute to the snapshot."""
         for _, container, saved in self._snapshots:

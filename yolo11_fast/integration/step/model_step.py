@@ -58,6 +58,11 @@ class ModelStep(CapturedStep):
         if vars(self.model).get("_fast_local") is self:
             del vars(self.model)["_fast_local"]
 
+    def accept_number_of_epochs(self) -> None:
+        """With `time`, the trainer estimates it anew after each epoch, in the arguments that the model holds."""
+        if self._watch:
+            self._watch.accept(self.model.args, "epochs")
+
     def __call__(self, batch: Batch) -> Any:
         if not (torch.is_grad_enabled() and self.model.training):
             return self.model.uncaptured_loss(batch)

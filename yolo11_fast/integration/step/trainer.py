@@ -41,6 +41,8 @@ class CapturedTraining(StockModule):
             self._attach_step(model)
         elif not all(type(module).__module__.startswith(KNOWN_PACKAGES) for module in model.modules()):
             self._captured_step.release()  # Someone's own layer may follow a schedule that is kept in a global.
+        elif self.args.time and getattr(model, "args", None) is self.args:
+            self._captured_step.accept_number_of_epochs()
         if isinstance(self.optimizer, FusedStepping):
             note(self, OPTIMIZER_PART, self.optimizer.obstacle())
             if self.optimizer.orthogonalise.failed:
