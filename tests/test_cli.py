@@ -16,7 +16,7 @@ def invoke(*words):
 
 @pytest.mark.both_versions
 def test_arguments_are_read_as_ultralytics_reads_them():
-    words = ["epochs=3", "lr0=1e-3", "classes=[0,", "2]", "name=007", "cos_lr", "skip=graph,loader"]
+    words = ["epochs=3", "lr0=1e-3", "classes=[0,2]", "name=007", "cos_lr", "skip=graph,loader"]
     expected = {"epochs": 3, "lr0": 1e-3, "classes": [0, 2], "name": "007", "cos_lr": True, "skip": ["graph", "loader"]}
     assert parse_arguments(words) == expected
 

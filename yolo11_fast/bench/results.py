@@ -39,10 +39,8 @@ Rows = Mapping[Key, Row]
 
 
 def describe_machine() -> dict[str, Any]:
-    installed = {
-        package.name.replace("-", "_"): package.version for package in metadata.distributions() if package.name
-    }
-    description = {"python": platform.python_version(), **{name: installed.get(name) for name in PACKAGES}}
+    versions = {name: next((found.version for found in metadata.distributions(name=name)), None) for name in PACKAGES}
+    description = {"python": platform.python_version(), **versions}
     if kernel_device().type == "cpu":
         return {"gpu": None, "cpu_cores": cpu_count(), **description}
     gpu = torch.cuda.get_device_properties(0)
