@@ -50,6 +50,8 @@ TARGETS = (
     Target("op", r"psa_attention-n-b1-(640px|inference)|dfl_decode-b1-640", "wall_ms", 1),
     Target("op", LOSS, "wall_ms", 10),
     Target("op", LOSS, "wall_ms", 3, against=ANY_COMPILED),
+    # With few boxes, the passes over the class logits are nearly all of the op.
+    Target("op", r"detection_loss-b64-(640|1280)-14-boxes", "bandwidth_share", 0.8, how="≥"),
     Target("op", LOSS, "syncs", 0, how="≤"),
     Target("op", r"detection_loss-.*-500-boxes", "extra_mib", 20),
     Target("op", LARGE_NORM, "bandwidth_share", 0.8, how="≥"),
