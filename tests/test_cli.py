@@ -85,4 +85,4 @@ def test_train_runs_kernels_and_reports(data, tmp_path, device):
 def test_works_without_ultralytics_until_it_is_needed():
     script = "import sys; sys.modules['ultralytics'] = None; from yolo11_fast.cli import main; main(['train'])"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "pip install 'yolo11_fast[ultralytics]'" in result.stderr
+    assert "pip install ultralytics" in result.stderr

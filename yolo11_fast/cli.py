@@ -62,7 +62,7 @@ def clear_errors() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if importlib.util.find_spec("ultralytics"):
             raise
-        raise click.ClickException(f"{error}. Install Ultralytics: pip install 'yolo11_fast[ultralytics]'") from None
+        raise click.ClickException(f"{error}. Install Ultralytics: pip install ultralytics") from None
 
 
 def parse(words: Sequence[str]) -> dict[str, Any]:
