@@ -257,6 +257,16 @@ def test_the_first_batch_may_be_all_ties_and_in_inference_mode(dtype, device):
     assert criterion(joined(device=device, dtype=dtype), batch)[0].requires_grad
 
 
+@pytest.mark.parametrize("seed", [43, 84, 115])
+def test_ties_at_zero_alignment_raise_no_false_alarm(seed, twins):
+    torch.manual_seed(seed)  # With these, the CPU's `topk` contests other anchors than we do.
+    head = Head(4, (64, 64), 3)
+    criterion = swapped(Detection(model_of(head)))
+    batch = random_batch((6,) * 4) | {"bboxes": torch.rand(24, 4) * torch.tensor([1, 1, 0.7, 0.7])}
+    criterion(tree_map(torch.zeros_like, joined(head)), batch)
+    assert notes_of(criterion)["loss"] is None
+
+
 def test_the_first_batch_check_gives_stock_a_bounded_part(monkeypatch, twins):
     criterion, sizes = swapped(Detection(model_of())), []
     monkeypatch.setattr(first_batch, "MAX_TRIPLES", 4 * 80 * 20)

@@ -22,6 +22,7 @@ from yolo11_fast.integration.criterion.parts import replica_of
 from yolo11_fast.integration.criterion.probe import IMAGES, decode_disagreement, probe_batch
 from yolo11_fast.integration.criterion.trial import disagreement, on_trial
 from yolo11_fast.integration.modules.replica import noise_like
+from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.levels import HeadLogits
 from yolo11_fast.reference.detection_loss.arguments import Labels
 
@@ -29,6 +30,7 @@ from yolo11_fast.reference.detection_loss.arguments import Labels
 MAX_TRIPLES = 2**22
 # An untrained head ties many anchors, and a tie may fall either way. Noise breaks ties, and a fault outlasts it.
 NOISE = (0.0, 0.5, 1.0)
+TOLERANCE = 1e-3
 
 
 def _checked(device: torch.device, trial: Callable[[], str | None]) -> str | None:
@@ -75,17 +77,26 @@ def check_loss(criterion: Any, form: Form, preds: Any, logits: HeadLogits, batch
         replica = replica_of(criterion, device)
         labels = _few_labels(batch, min(IMAGES, len(scores[0])), scores[0].shape[1], anchors)
 
-        def stock(preds: Any) -> tuple:
+        def stock(preds: Any, labels: Batch = labels) -> tuple:
             return getattr(replica, form.method)(concatenated(preds), labels)[compared]
 
-        def fused(preds: Any) -> tuple:
+        def fused(preds: Any, labels: Batch = labels) -> tuple:
             return fused_loss(replica, form, form.method, read_logits(replica, form, preds) or [], labels)[0][compared]
+
+        def twin(preds: Any) -> tuple:
+            with dispatch.twins():
+                return fused(preds)
 
         for noise in NOISE:
             inputs = tree_map_only(Tensor, partial(_sample, noise=noise), preds)
-            if not (wrong := disagreement(stock, fused, inputs, tolerance=1e-3)):
-                break
-        return wrong
+            if not disagreement(stock, fused, inputs, TOLERANCE):
+                return None
+        # No noise breaks ties at an alignment of zero, and they decide which anchors count as contested. The twin
+        # breaks them as the kernel does, and a lone label contests nothing.
+        alone = with_rows(labels, torch.tensor([0]))
+        return disagreement(twin, fused, inputs, TOLERANCE) or disagreement(
+            partial(stock, labels=alone), partial(fused, labels=alone), inputs, TOLERANCE
+        )
 
     return _checked(device, trial)
 
