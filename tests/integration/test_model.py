@@ -104,6 +104,22 @@ def test_edited_loss_method_gets_stocks_logits(device):
         assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
 
 
+def test_neck_is_upsampled_outside_autocast_to_the_same_values(device, monkeypatch):
+    ours, stock = (model.eval() for model in pair(detection_model("yolo11n.yaml").to(device)))
+    real, autocast = nn.functional.interpolate, []
+
+    def interpolate(*args, **kwargs):
+        autocast.append(torch.is_autocast_enabled(device.type))
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(nn.functional, "interpolate", interpolate)
+    x = torch.randn(1, 8, 3, 4, device=device, dtype=torch.float16)
+    with torch.autocast(device.type, torch.float16):
+        for layer in (11, 14):
+            assert torch.equal(ours.model[layer](x), stock.model[layer](x).half())
+    assert autocast == [False, True] * 2
+
+
 def test_augmented_prediction(device):
     ours, stock = (model.eval() for model in pair(detection_model().to(device)))
     images = torch.rand(1, 3, 64, 64, device=device)

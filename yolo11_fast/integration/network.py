@@ -12,6 +12,7 @@ from yolo11_fast.integration.modules.blocks import BLOCK_SWAPS
 from yolo11_fast.integration.modules.head import BoxesSwap, InferenceSwap, InlineSwap
 from yolo11_fast.integration.modules.levels import LevelsSwap
 from yolo11_fast.integration.modules.probe import probe
+from yolo11_fast.integration.modules.upsample import UpsampleSwap
 from yolo11_fast.integration.notes import forget_notes, note
 from yolo11_fast.integration.plan import SKIPPED, Plan
 from yolo11_fast.integration.swap import Swap, swap_out
@@ -24,12 +25,16 @@ _PLACE_IN_MODEL = {"i", "f", "np", "type", "training"}
 def accelerate_network(network: nn.Module, plan: Plan) -> None:
     """Swap what is not swapped yet. Modules that were swapped under another plan are probed again."""
     verdicts: dict[Hashable, tuple[type[ModuleSwap] | None, str | None]] = {}
+    joined_upsamples: set[nn.Module] = set()
     for module in network.modules():
         if vars(module).get("_fast_plan") is plan:
             continue
         _restore_module(module)
         if ModelSwap.matches(module):
             ModelSwap.install(module, plan)
+            joined_upsamples.update(UpsampleSwap.found_in(module) if "norm" not in plan.skip else ())
+        elif module in joined_upsamples:
+            UpsampleSwap.install(module, plan)
         # Our own modules are fused as they are.
         elif not isinstance(module, Writer) and (candidates := [swap for swap in MODULE_SWAPS if swap.matches(module)]):
             kind = _kind(module)
