@@ -21,6 +21,7 @@ import triton
 import triton.language as tl
 
 from yolo11_kernels.launch import INTERPRETING, cdiv, on_device_of
+from yolo11_kernels.rounding import rounded_product
 
 MAX_BATCH = 65535  # The grid's second axis.
 
@@ -37,7 +38,8 @@ def _patch_shape() -> tuple[int, int]:
 
 @triton.jit
 def _source_coordinate(matrix_row: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return tl.load(matrix_row) * x + (tl.load(matrix_row + 1) * y + tl.load(matrix_row + 2))
+    from_x, from_y = rounded_product(tl.load(matrix_row), x), rounded_product(tl.load(matrix_row + 1), y)
+    return from_x + (from_y + tl.load(matrix_row + 2))
 
 
 @triton.jit
@@ -78,6 +80,11 @@ def _read(plane: tl.tensor, address: tl.tensor, last_pixel: tl.tensor, wanted: t
 
 
 @triton.jit
+def _mix(first: tl.tensor, second: tl.tensor, share: tl.tensor) -> tl.tensor:
+    return first + rounded_product(share, second - first)
+
+
+@triton.jit
 def _paint(
     below: tl.tensor,
     plane: tl.tensor,
@@ -88,12 +95,10 @@ def _paint(
     wanted: tl.tensor,
 ) -> tl.tensor:
     """One channel of one layer, over what is below it. The levels stay whole, as between OpenCV's steps."""
-    upper = _read(plane, taps[0], last_pixel, wanted)
-    upper += fractions[0] * (_read(plane, taps[1], last_pixel, wanted) - upper)
-    lower = _read(plane, taps[2], last_pixel, wanted)
-    lower += fractions[0] * (_read(plane, taps[3], last_pixel, wanted) - lower)
-    level = tl.floor(upper + fractions[1] * (lower - upper) + 0.5)
-    return tl.where(wanted, tl.floor(below + opacity * (level - below)), below)
+    upper = _mix(_read(plane, taps[0], last_pixel, wanted), _read(plane, taps[1], last_pixel, wanted), fractions[0])
+    lower = _mix(_read(plane, taps[2], last_pixel, wanted), _read(plane, taps[3], last_pixel, wanted), fractions[0])
+    level = tl.floor(_mix(upper, lower, fractions[1]) + 0.5)
+    return tl.where(wanted, tl.floor(_mix(below, level, opacity)), below)
 
 
 @triton.jit
@@ -184,9 +189,9 @@ def _render(
             plane, fractions = pool + channel, (across, down)
             first = _paint(first, plane, taps, fractions, last_pixel, opacity, wanted)
             if CHANNELS > 1:
-                wanted &= channel + 1 < CHANNELS
+                wanted = tl.where(channel + 1 < CHANNELS, wanted, False)
                 second = _paint(second, plane + 1, taps, fractions, last_pixel, opacity, wanted)
-                wanted &= channel + 2 < CHANNELS
+                wanted = tl.where(channel + 2 < CHANNELS, wanted, False)
                 third = _paint(third, plane + 2, taps, fractions, last_pixel, opacity, wanted)
 
     if CHANNELS == 3:
@@ -198,8 +203,8 @@ def _render(
     target = images + sample * strides[0] + (channel * strides[1] + row * strides[2] + column * strides[3])
     _write(target, first, in_image)
     if CHANNELS > 1:
-        _write(target + strides[1], second, in_image & (channel + 1 < CHANNELS))
-        _write(target + 2 * strides[1], third, in_image & (channel + 2 < CHANNELS))
+        _write(target + strides[1], second, tl.where(channel + 1 < CHANNELS, in_image, False))
+        _write(target + 2 * strides[1], third, tl.where(channel + 2 < CHANNELS, in_image, False))
 
 
 def render(

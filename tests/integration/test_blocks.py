@@ -318,7 +318,8 @@ def test_tracing_and_export_see_stock_operations(device):
     ours, stock = (module.eval() for module in pair(narrow_c2psa, device))
     x = image(device)
     dispatch.calls.clear()
-    for traced in (torch.jit.trace(ours, x, check_trace=False), torch.export.export(ours, (x,)).module()):
+    scripted = [torch.jit.trace(ours, x, check_trace=False)] if hasattr(torch.jit, "trace") else []  # Gone in 2.16.
+    for traced in (*scripted, torch.export.export(ours, (x,)).module()):
         assert_same(traced(x), stock(x))
         assert "yolo11_fast." not in traced.code
     assert not dispatch.calls

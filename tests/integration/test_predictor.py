@@ -279,6 +279,7 @@ def test_graphs_are_freed_with_the_predictor_and_can_be_declined(pair, graphs):
     assert function() is None
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_an_exported_network_gets_the_nms_only(pair, tmp_path):
     model = network()
     model.pt_path, model.task = str(tmp_path / "small.pt"), "detect"

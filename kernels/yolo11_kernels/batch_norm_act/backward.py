@@ -117,7 +117,7 @@ def batch_norm_input_gradient(
     scale, offset, mean, inverse_deviation = _load_saved(saved, channels, channel)
     slopes, products = merge_partials(partials, parts, channels, tl.arange(0, MERGED), channel, 2)
     products *= inverse_deviation
-    owned = (fold == 0) & (tl.program_id(1) == 0)
+    owned = fold + tl.program_id(1) == 0
     tl.store(bias_gradient + channel, slopes, owned)
     tl.store(weight_gradient + channel, products, owned)
     # What flows through the statistics is a straight line in x. Its two coefficients fit in registers.

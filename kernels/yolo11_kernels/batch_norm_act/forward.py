@@ -99,7 +99,7 @@ def batch_norm_normalize(
     """Normalise by the batch's `partials`, or else by the running statistics, or else not at all."""
     sizes = positions, channels, folds, pixels, width
     channel, fold = own_columns(channels, PLANAR, VECTOR, COLUMNS)
-    owned = (fold == 0) & (tl.program_id(1) == 0)
+    owned = fold + tl.program_id(1) == 0
     gain = tl.load(weight + channel).to(tl.float32) if weight is not None else tl.full((COLUMNS,), 1, tl.float32)
     shift = tl.load(bias + channel).to(tl.float32) if bias is not None else tl.zeros((COLUMNS,), tl.float32)
     if partials is not None:
@@ -123,7 +123,7 @@ def batch_norm_normalize(
         position, exists = own_tile(index, fold, sizes, PLANAR, VECTOR, UNROLL, LANES, UNROLL)
         values = tl.load(locate(x, strides[0], position, channel, sizes, VECTOR), exists, other=0.0)
         added = locate(residual, strides[1], position, channel, sizes, VECTOR)
-        added = tl.load(added, exists & (has_residual != 0), other=0.0)
+        added = tl.load(added, tl.where(has_residual != 0, exists, False), other=0.0)
         result = (values.to(tl.float32) - centre) * scale + shift
         if silu:
             result *= fast_sigmoid(result)
