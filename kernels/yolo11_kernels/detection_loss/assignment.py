@@ -30,6 +30,7 @@ from yolo11_kernels.detection_loss.work import (
 )
 from yolo11_kernels.levels import Levels, Maps, Place, anchor_count, load_one_channel, locate_anchors, revealed, scaled
 from yolo11_kernels.ranks import ABOVE_ALL, LAST_INDEX, bits_of, index_of, rank_of
+from yolo11_kernels.rounding import rounded_product
 
 # The bits of `label_errors`.
 BAD_IMAGE, BAD_CLASS, BAD_BOX = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
@@ -133,7 +134,8 @@ def _locate_ranks(levels: Levels, image: tl.tensor, ranks: tl.tensor) -> Place:
 @triton.jit
 def _read_box(levels: Levels, box: tl.tensor, coordinate_stride: tl.tensor) -> tl.tuple:
     width, height = image_size(levels)
-    x, y = tl.load(box).to(tl.float32) * width, tl.load(box + coordinate_stride).to(tl.float32) * height
+    x = rounded_product(tl.load(box).to(tl.float32), width)
+    y = rounded_product(tl.load(box + coordinate_stride).to(tl.float32), height)
     half_width = tl.load(box + 2 * coordinate_stride).to(tl.float32) * width * 0.5
     half_height = tl.load(box + 3 * coordinate_stride).to(tl.float32) * height * 0.5
     return x - half_width, y - half_height, x + half_width, y + half_height
