@@ -16,6 +16,7 @@ from yolo11_fast.reference import detection_loss as reference
 from yolo11_fast.reference.detection_loss import assignment
 from yolo11_fast.reference.dfl_decode import joined
 from yolo11_fast.verify.case import observe
+from yolo11_fast.verify.compare import with_levels_joined
 from yolo11_fast.verify.head_logits import Head
 from yolo11_fast.verify.interpreter_watch import watch_interpreter
 from yolo11_kernels.levels import describe_levels, describe_maps, shapes_of
@@ -116,7 +117,7 @@ def test_any_shape_layout_and_top_k(device, head, rules):
     inputs = dict(zip(names, head.logits(torch.float32, device), strict=True))
     arguments = {"strides": head.strides, "labels": head.labels([3] * head.batch, device), "settings": settings}
     ours, twin = (observe(partial(run, **arguments), inputs) for run in (ops.detection_loss, reference.detection_loss))
-    assert_same(ours, twin)
+    assert_same(with_levels_joined(ours), with_levels_joined(twin))
 
 
 @both

@@ -13,7 +13,7 @@ from yolo11_fast.ops.agreement import error_ratio
 from yolo11_fast.verify.case import Case, observe, widened
 
 
-def _with_levels_joined(seen: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_levels_joined(seen: dict[str, Tensor]) -> dict[str, Tensor]:
     """The gradients of a list of levels as one tensor. Alone, a level with no weight would make noise its scale."""
     parts = defaultdict(list)
     for name, tensor in seen.items():
@@ -33,7 +33,7 @@ def error_ratios(
     exact = observe(case.twin, widened(case.inputs(dtype, device) | settled)) if has_oracle else peer
     if ours.keys() != exact.keys():
         raise AssertionError(f"{case.id}: the op gave {list(ours)}, and its twin {list(exact)}")
-    ours, peer, exact = map(_with_levels_joined, (ours, peer, exact))
+    ours, peer, exact = map(with_levels_joined, (ours, peer, exact))
     return {name: error_ratio(ours[name], peer[name], exact[name]) for name in exact}
 
 
