@@ -1,17 +1,16 @@
 """Runs that come before a capture. They leave no trace, and find what a graph would break on or get wrong."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.graph.arguments import StaticArguments
+from yolo11_fast.graph.host_random import host_random_state, set_host_random_state
 from yolo11_fast.graph.tensors import PLAIN, copies, copy_all, tensors_in
 from yolo11_fast.graph.watch import ModuleWatch
 
@@ -98,15 +97,15 @@ def rehearse(
     Returns the memory that the graph must keep alive, or raises NotCapturableError.
     """
     watch, versions = ModuleWatch(module), arguments.versions()
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random_state = host_random_state()
     try:
         with leaving_no_trace(watch.statistics(device), device):
             with Screen(device, warming_up=True):
                 run()
-            warm, warm_random = ModuleWatch(module), _host_random_state()
+            warm, warm_random = ModuleWatch(module), host_random_state()
             with Screen(device, warming_up=False) as screen:
                 leaves = run()
-        if _host_random_state() != warm_random:
+        if host_random_state() != warm_random:
             raise NotCapturableError("it draws random numbers on the host")
         if change := warm.change():
             raise NotCapturableError(f"every call changes {change}")
@@ -116,11 +115,6 @@ def rehearse(
             raise NotCapturableError(f"it returns a {type(odd[0]).__name__}, which is neither tensor nor constant")
     except BaseException:
         watch.put_back()
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        set_host_random_state(random_state)
         raise
     return screen.borrowed
-
-
-def _host_random_state() -> Any:
-    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]

@@ -15,7 +15,6 @@ from yolo11_fast.integration.criterion.forms import (
     Batch,
     Form,
     assigners_of,
-    concatenated,
     fused_decode,
     fused_loss,
     read_logits,
@@ -25,6 +24,7 @@ from yolo11_fast.integration.criterion.forms import (
 from yolo11_fast.integration.criterion.parts import attached, fingerprint
 from yolo11_fast.integration.criterion.probe import probe_decode, probe_loss
 from yolo11_fast.integration.modules.base import StockModule
+from yolo11_fast.integration.modules.levels import concatenated
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in
 from yolo11_fast.ops import dispatch

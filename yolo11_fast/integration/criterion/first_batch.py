@@ -13,7 +13,6 @@ from yolo11_fast.integration.criterion.forms import (
     TERMS,
     Batch,
     Form,
-    concatenated,
     fused_loss,
     read_logits,
     with_rows,
@@ -21,6 +20,7 @@ from yolo11_fast.integration.criterion.forms import (
 from yolo11_fast.integration.criterion.parts import replica_of
 from yolo11_fast.integration.criterion.probe import IMAGES, decode_disagreement, probe_batch
 from yolo11_fast.integration.criterion.trial import disagreement, on_trial
+from yolo11_fast.integration.modules.levels import concatenated
 from yolo11_fast.integration.modules.replica import noise_like
 from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.levels import HeadLogits

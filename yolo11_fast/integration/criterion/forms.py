@@ -13,7 +13,6 @@ from yolo11_fast.ops.levels import HeadLogits
 from yolo11_fast.reference.detection_loss import label_corners
 from yolo11_fast.reference.detection_loss.arguments import DetectionLoss, Labels, LossSettings
 from yolo11_fast.reference.dfl_decode import anchor_grid
-from yolo11_fast.reference.head import Logits
 
 Batch = dict[str, Any]
 LABEL_KEYS = ("batch_idx", "cls", "bboxes")
@@ -64,15 +63,6 @@ def read_logits(criterion: Any, form: Form, preds: Any) -> list[HeadLogits] | No
         return [HeadLogits.by_level(*zip(*branch, strict=True)) for branch in branches]
     known = all(isinstance(level, Tensor) and level.ndim == 4 and level.shape[1] == criterion.no for level in maps)
     return [HeadLogits.joined_channels(branch, criterion.reg_max) for branch in branches] if known else None
-
-
-def concatenated(preds: Any) -> Any:
-    """Stock's structure, from that or from logits by level."""
-    if isinstance(preds, dict) and isinstance(preds.get("boxes"), tuple):
-        return preds | Logits(preds["boxes"], preds["scores"]).concatenated()
-    if isinstance(preds, list) and preds and isinstance(preds[0], tuple):
-        return [torch.cat(pair, 1) for pair in preds]
-    return preds
 
 
 def with_rows(batch: Batch, rows: Tensor) -> Batch:

@@ -10,6 +10,7 @@ from yolo11_fast.integration.criterion.parts import branch_losses, fingerprint, 
 from yolo11_fast.integration.criterion.probe import CPU, probe_batch, probe_logits
 from yolo11_fast.integration.criterion.trial import disagreement
 from yolo11_fast.integration.modules.base import StockModule
+from yolo11_fast.integration.modules.levels import concatenated
 from yolo11_fast.integration.notes import note, notes_of
 from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in
 from yolo11_fast.ops.label_flag import is_capturing

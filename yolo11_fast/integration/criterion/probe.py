@@ -18,13 +18,13 @@ from yolo11_fast.integration.criterion.forms import (
     Batch,
     Form,
     assigners_of,
-    concatenated,
     fused_decode,
     fused_loss,
     read_logits,
 )
 from yolo11_fast.integration.criterion.parts import fingerprint, replica_of
 from yolo11_fast.integration.criterion.trial import disagreement, on_trial
+from yolo11_fast.integration.modules.levels import concatenated
 from yolo11_fast.ops import dispatch
 from yolo11_fast.reference.head import Logits
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from yolo11_fast.graph.host_random import host_random_state, set_host_random_state
 from yolo11_fast.integration.loader.settings import stages_of
 
 
 @contextmanager
 def seeded(python_seed: int, numpy_seed: int) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random_state = host_random_state()
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     try:
@@ -22,8 +23,7 @@ def seeded(python_seed: int, numpy_seed: int) -> Iterator[None]:
             torch.default_generator.manual_seed(0)
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        set_host_random_state(random_state)
 
 
 def has_drawn_like(python_stream: random.Random, numpy_stream: np.random.RandomState) -> bool:

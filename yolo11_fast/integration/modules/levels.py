@@ -49,21 +49,21 @@ class LevelsSwap(InferenceSwap):
         yield from super().trials(module)
 
 
-def _concatenated(output: Any) -> Any:
-    """Stock's form of either form."""
-    if isinstance(output, list):
-        return [torch.cat(level, 1) if isinstance(level, tuple) else level for level in output]
-    if "one2many" in output:
-        return {name: _concatenated(pair) for name, pair in sorted(output.items())}
-    if isinstance(output["boxes"], tuple):
-        return output | Logits(output["boxes"], output["scores"]).concatenated()
-    return output
+def concatenated(preds: Any) -> Any:
+    """Stock's structure, from that or from logits by level."""
+    if isinstance(preds, dict) and isinstance(preds.get("boxes"), tuple):
+        return preds | Logits(preds["boxes"], preds["scores"]).concatenated()
+    if isinstance(preds, list) and preds and isinstance(preds[0], tuple):
+        return [torch.cat(pair, 1) for pair in preds]
+    return preds
 
 
 def _training_trial(head: Any, features: list[Tensor]) -> dict[str, Tensor]:
     features = [level.clone().requires_grad_() for level in features]
     with logits_by_level():
-        output = _concatenated(head.train()(list(features)))
+        output = head.train()(list(features))
+    has_pairs = isinstance(output, dict) and "one2many" in output
+    output = {name: concatenated(pair) for name, pair in sorted(output.items())} if has_pairs else concatenated(output)
     leaves = [leaf for leaf in tree_leaves(output) if leaf.requires_grad]
     gradients = torch.autograd.grad(leaves, features, [noise_like(leaf) for leaf in leaves])
     seen = {f"training output {index} of {tree_structure(output)}": leaf for index, leaf in enumerate(leaves)}

@@ -1,14 +1,12 @@
 """Does a module compute what our structure computes? Decided on CPU, on a copy with random weights."""
 
-import pickle
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from yolo11_fast.graph.host_random import host_random_state
 from yolo11_fast.integration.modules.replica import replicate, unnoticed
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.ops import dispatch
@@ -91,7 +89,7 @@ def _size(value: Any) -> Any:
 
 
 def _random_state() -> Any:
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
+    return torch.get_rng_state().numpy().tobytes(), host_random_state()
 
 
 def _close(got: Tensor, expected: Tensor) -> bool:

@@ -1,16 +1,15 @@
 """Runs a copy of a module, so that the module's statistics, gradients and hooks, and all random state, see nothing."""
 
 import copy
-import random
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from yolo11_fast.graph.host_random import host_random_state, set_host_random_state
 from yolo11_fast.integration.swap import swap_out
 from yolo11_fast.ops import dispatch
 from yolo11_fast.reference.wiring import attachment
@@ -42,7 +41,7 @@ def replicate(module: nn.Module, *, device: Any = None, dtype: torch.dtype | Non
 @contextmanager
 def unnoticed(device: torch.device) -> Iterator[None]:
     """Random state is put back, gradients work, and activation checkpointing does not count what is saved here."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random_state = host_random_state()
     try:
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -51,8 +50,7 @@ def unnoticed(device: torch.device) -> Iterator[None]:
         ):
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        set_host_random_state(random_state)
 
 
 def forward_only() -> AbstractContextManager[None]:
