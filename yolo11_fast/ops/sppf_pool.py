@@ -44,7 +44,9 @@ def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
 def _obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
     if x.numel() < _LEAST_ELEMENTS and not dispatch.launches_are_free():
         return "the input is too small to pay for a launch"
-    if kernels.leaves_gpu_idle(x) and not (dispatch.INTERPRETING or dispatch.is_on("strict")):
+    # A check takes a few images, and must meet the kernel that the whole batch will.
+    insisting = dispatch.INTERPRETING or dispatch.is_on("strict") or dispatch.is_on("checking")
+    if kernels.leaves_gpu_idle(x) and not insisting:
         return "too few images and channels share the work"
     return kernels.obstacle(x, kernel_size, repeats)
 
