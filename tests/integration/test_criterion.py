@@ -12,6 +12,7 @@ from tests.support import OLDEST, assert_same, detection_model, kernel_calls, ra
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.criterion import first_batch, forms
 from yolo11_fast.integration.criterion.stock import bare_model
+from yolo11_fast.integration.modules.levels import concatenated
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.ops import dispatch
@@ -50,7 +51,7 @@ def levels(head=HEAD, device="cpu", dtype=torch.float32):
 
 
 def joined(*arguments, **options):
-    return forms.concatenated(levels(*arguments, **options))
+    return concatenated(levels(*arguments, **options))
 
 
 def outcome(criterion, preds, batch, prepare=lambda preds: preds):
@@ -59,7 +60,7 @@ def outcome(criterion, preds, batch, prepare=lambda preds: preds):
     return loss, items, torch.autograd.grad(loss.sum(), leaves, materialize_grads=True)
 
 
-def assert_as_stock(criterion, preds=None, batch=None, prepare=forms.concatenated):
+def assert_as_stock(criterion, preds=None, batch=None, prepare=concatenated):
     preds, batch = preds or joined(), batch or random_batch()
     with as_stock():
         expected = outcome(criterion, preds, batch, prepare)
@@ -297,7 +298,7 @@ def test_a_bad_label_raises_soon_after(read, device):
 
 
 def _concatenated_pair(preds):
-    return {name: forms.concatenated(branch) for name, branch in preds.items()}
+    return {name: concatenated(branch) for name, branch in preds.items()}
 
 
 @pytest.mark.parametrize("reg_max", [16, 1])

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, Verdict
-from yolo11_fast.integration.criterion.forms import concatenated
 from yolo11_fast.integration.criterion.parts import branch_losses, fingerprint, replica_of, values_of
 from yolo11_fast.integration.criterion.probe import CPU, probe_batch, probe_logits
 from yolo11_fast.integration.criterion.trial import disagreement

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from ultralytics.utils.loss import v8DetectionLoss
 
-from yolo11_fast.integration.criterion.forms import LABEL_KEYS, TERMS, concatenated
+from yolo11_fast.integration.criterion.forms import LABEL_KEYS, TERMS
 from yolo11_fast.integration.modules.levels import concatenated
 from yolo11_fast.reference.detection_loss.arguments import Labels, LossSettings
 
