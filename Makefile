@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)/ultralytics-8.3.0
+# The other test files import what 8.3.0 lacks.
+ON_BOTH = $(shell grep -rl --include='test_*.py' both_versions tests)
 
 .PHONY: run test lint
 
@@ -10,7 +12,7 @@ run: $(VENV)/installed
 
 test: $(VENV)/installed $(OLDEST)/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -q -n 2 --dist worksteal -m both_versions
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -q -n 2 --dist worksteal -m both_versions $(ON_BOTH)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -9,7 +9,6 @@ import sys
 import weakref
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from ultralytics import YOLO
@@ -183,6 +182,7 @@ def test_predict_after_deepcopy_and_fuse_and_restore(pair, device):
 
 @pytest.mark.skipif(OLDEST, reason="its tracker needs another build of lap")
 def test_tracking_follows_the_same_boxes(pair):
+    pytest.importorskip("lap")
     tracks = []
     for model in pair:
         for branch in model.model.model[-1].cv3:
@@ -209,6 +209,7 @@ def test_users_own_predictor_is_built_once(pair):
 
 
 def test_export_gives_the_stock_graph(pair, tmp_path, monkeypatch):
+    onnx = pytest.importorskip("onnx")
     monkeypatch.chdir(tmp_path)
     if OLDEST:  # Its exporter predates the default of `dynamo`.
         export = torch.onnx.export
