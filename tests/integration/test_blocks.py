@@ -310,7 +310,7 @@ def test_torch_compile_takes_a_swapped_block_whole(device):
 
     ours.compile(fullgraph=True, backend=backend)
     assert_agree(ours, stock, device)
-    assert "yolo11_fast.psa_attention" in graphs[0]
+    assert all(f"yolo11_fast.{op}" in "".join(graphs) for op in ("batch_norm_act", "sppf_pool", "psa_attention"))
 
 
 @pytest.mark.filterwarnings("ignore")

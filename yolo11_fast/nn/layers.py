@@ -56,7 +56,7 @@ def _finish(
     activation = "silu" if type(act) is nn.SiLU else None
     if residual is not None and (residual.dtype != raw.dtype or residual.shape != raw.shape):
         return residual + op(raw, parameters, activation=activation)  # The sum is promoted or broadcast.
-    return op(raw, parameters, activation=activation, residual=residual, out=slot(raw) if slot else None)
+    return op(raw, parameters, activation=activation, residual=residual, out=None if slot is None else slot(raw))
 
 
 def attention_obstacle(block: Any, branch_class: type) -> str | None:
