@@ -25,10 +25,6 @@ UNTUNED_STEPS = ((1, 640), (3, 608), (128, 320), (4, 1280))
 SWAPS_OF_OTHER_RUNS = {"loader": "train", "nms": "val"}
 
 
-def _usual_dtype(case: Case) -> torch.dtype:
-    return torch.float16 if torch.float16 in case.dtypes else case.dtypes[0]
-
-
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -46,7 +42,7 @@ def _op_jobs(
 ) -> Iterator[Job]:
     name = f"{case.id}-{_dtype_name(dtype)}" if dtype else case.id
     for variant in variants:
-        run = partial(calls.time_op, case.id, dtype or _usual_dtype(case), variant, scenario.rehearsing)
+        run = partial(calls.time_op, case.id, dtype or case.usual_dtype, variant, scenario.rehearsing)
         yield Job(Key("op", name, variant), run)
 
 
@@ -72,7 +68,7 @@ def _eager_ops(scenario: Scenario, cases: Iterable[Case]) -> Iterator[Job]:
 def _untuned_ops(scenario: Scenario) -> Iterator[Job]:
     yield from _eager_ops(scenario, _timed_cases(with_target=False))
     for case, dtype in product(_first_of_each_op(), (torch.bfloat16, torch.float32)):
-        if dtype in case.dtypes and dtype != _usual_dtype(case):
+        if dtype in case.dtypes and dtype != case.usual_dtype:
             yield from _op_jobs(scenario, case, BOTH, dtype)
 
 

@@ -8,6 +8,8 @@ from weakref import WeakSet
 
 import torch
 
+from yolo11_fast.ops.dispatch import is_capturing
+
 Result = TypeVar("Result")
 Replay = Callable[[], None]
 STREAMS_PER_PRIORITY = 32  # PyTorch hands them out in turn.
@@ -101,7 +103,7 @@ def device_obstacle(device: torch.device) -> str | None:
         return "the call is being traced or compiled"
     if torch.is_anomaly_enabled():
         return "autograd's anomaly detection is on"
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         return "the call is part of another CUDA graph"
     if device.type == "cuda" and torch.cuda.get_allocator_backend() != "native":
         return "graphs need PyTorch's native allocator"

@@ -17,9 +17,9 @@ def accelerate(model: Model, *, skip: Iterable[str] = ()) -> Model:
 
     `model` is a `YOLO` object or any module. `skip` names swaps to leave stock, from `SWAPS`.
     """
-    _check_module(model)
+    check_module(model)
     plan = Plan.skipping(skip)
-    if _is_yolo(model):
+    if is_yolo(model):
         from yolo11_fast.integration.yolo import YoloSwap
 
         YoloSwap.install(model, plan)
@@ -30,8 +30,8 @@ def accelerate(model: Model, *, skip: Iterable[str] = ()) -> Model:
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, in place, and return `model`."""
-    _check_module(model)
-    if _is_yolo(model):
+    check_module(model)
+    if is_yolo(model):
         from yolo11_fast.integration.yolo import YoloSwap
 
         YoloSwap.uninstall(model)
@@ -51,10 +51,10 @@ def capture_step(model: Model) -> Model:
     return step.capture_step(model)
 
 
-def _check_module(model: object) -> None:
+def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a YOLO object or a torch.nn.Module, got {type(model).__name__}")
 
 
-def _is_yolo(model: nn.Module) -> bool:
+def is_yolo(model: nn.Module) -> bool:
     return hasattr(type(model), "_smart_load")

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 from ultralytics.nn.autobackend import AutoBackend
 
 from yolo11_fast.graph import ReplayedFunction
-from yolo11_fast.integration.inference_swap import local_state, obstacle_on
+from yolo11_fast.integration.inference_swap import local_state
 from yolo11_fast.integration.notes import note
-from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in, swap_out
+from yolo11_fast.integration.swap import Swap, obstacle_on, runs_as_stock, swap_in, swap_out
 from yolo11_fast.ops import dispatch
 
 PART = "inference graph"

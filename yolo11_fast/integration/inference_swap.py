@@ -3,10 +3,7 @@
 from functools import cache
 from typing import Any
 
-import torch
-
 from yolo11_fast.integration.swap import stock_class, swap_in
-from yolo11_fast.ops import dispatch
 
 
 def swap_around(owner: object, outer: type, inner: type) -> None:
@@ -28,8 +25,3 @@ def _around(outer: type, stock: type, inner: type) -> type:
 def local_state(owner: object) -> dict[str, Any]:
     """What has been checked or captured for `owner`. Copies and pickles leave it out."""
     return vars(owner).setdefault("_fast_local", {})
-
-
-def obstacle_on(device: torch.device) -> str | None:
-    """Why stock's code runs for tensors on `device`, or None."""
-    return None if dispatch.is_on("twins") else dispatch.device_obstacle(device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from yolo11_fast.integration.api import check_module, is_yolo
 from yolo11_fast.integration.modules.base import ModuleSwap
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
@@ -52,11 +53,10 @@ class Report:
 def report(model: Any) -> Report:
     """Say, for a `YOLO` object or any module, what is swapped, what runs stock, and why."""
     is_trainer = hasattr(type(model), "setup_model")
-    if not is_trainer and not isinstance(model, nn.Module):
-        raise TypeError(f"model: expected a YOLO object or a torch.nn.Module, got {type(model).__name__}")
+    if not is_trainer:
+        check_module(model)
     trainer, predictor = model if is_trainer else vars(model).get("trainer"), vars(model).get("predictor")
-    is_yolo = hasattr(type(model), "_smart_load")
-    network = model.model if is_trainer or is_yolo else model
+    network = model.model if is_trainer or is_yolo(model) else model
     entries = list(_network_entries("model", network))
     if trainer is not None:
         shown = {(entry.part, entry.reason) for entry in entries}
@@ -65,7 +65,7 @@ def report(model: Any) -> Report:
         entries += [*_noted("training", trainer), *_noted("training", getattr(trainer, "validator", None))]
         if getattr(trainer, "ddp", False):
             entries.append(Entry("training", "this process", "its workers trained, and rank 0 has logged their report"))
-    if is_yolo:
+    if is_yolo(model):
         entries += [*_noted("validation", model), *_noted("prediction", predictor)]
     unprobed = Counter({key: count for key, count in dispatch.calls.items() if key[1] != dispatch.ASKED_FOR_TWIN})
     return Report(tuple(entries), unprobed, _device_note(network))

@@ -8,6 +8,8 @@ from functools import cache
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
+
 from yolo11_fast.ops import dispatch
 
 Owner = TypeVar("Owner")
@@ -113,3 +115,19 @@ def as_stock() -> AbstractContextManager[None]:
 
 def runs_as_stock() -> bool:
     return dispatch.is_on("stock")
+
+
+def obstacle_on(device: torch.device) -> str | None:
+    """Why stock's code runs for tensors on `device`, or None."""
+    return None if dispatch.is_on("twins") else dispatch.device_obstacle(device)
+
+
+def swaps_take(x: Any) -> bool:
+    """Whether a swapped module or loss may run its fused form on `x`."""
+    if not isinstance(x, torch.Tensor) or runs_as_stock():
+        return False
+    if not torch.compiler.is_compiling() and (
+        type(x) is not torch.Tensor or torch._C._are_functorch_transforms_active()
+    ):
+        return False
+    return dispatch.is_on("twins") or not dispatch.obstacle(x)

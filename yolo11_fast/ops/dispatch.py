@@ -59,6 +59,10 @@ def graphed() -> AbstractContextManager[None]:
     return switched("graphed")
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def launches_are_free() -> bool:
     """Whether an input too small to pay for a launch from Python should take its kernel all the same."""
     return INTERPRETING or is_on("graphed") or is_on("strict") or is_on("twins")

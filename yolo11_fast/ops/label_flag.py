@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor
 
+from yolo11_fast.ops.dispatch import is_capturing
 from yolo11_fast.reference.detection_loss.arguments import raise_for_labels
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class LabelFlag:

@@ -46,6 +46,10 @@ class Case:
     def id(self) -> str:
         return f"{self.op}-{self.name}"
 
+    @property
+    def usual_dtype(self) -> torch.dtype:
+        return torch.float16 if torch.float16 in self.dtypes else self.dtypes[0]
+
     def inputs(self, dtype: torch.dtype, device: torch.device | str, seed: int = 0) -> Inputs:
         device = torch.device(device)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -119,10 +119,9 @@ def faults(case: Case, kernels: list[Compiled]) -> list[str]:
 def main(text: str | None, targets: tuple[int, ...], dtype: str | None) -> None:
     failed = False
     for case in (case for case in all_cases() if (text in case.id if text else case.compiled)):
-        usual = torch.float16 if torch.float16 in case.dtypes else case.dtypes[0]
         for target in targets:
             try:
-                kernels = compile_case(case, getattr(torch, dtype) if dtype else usual, target)
+                kernels = compile_case(case, getattr(torch, dtype) if dtype else case.usual_dtype, target)
             except dispatch.KernelUnavailableError as error:
                 if target >= 80:
                     raise

@@ -11,8 +11,7 @@ from yolo11_fast.integration.criterion.pair import WEIGHTS, PairSwap, WeightedPa
 from yolo11_fast.integration.criterion.parts import attached, branch_losses, fingerprint, values_of
 from yolo11_fast.integration.criterion.probe import tried
 from yolo11_fast.integration.notes import forget_notes, note
-from yolo11_fast.integration.swap import runs_as_stock, swap_out
-from yolo11_fast.ops import dispatch
+from yolo11_fast.integration.swap import obstacle_on, runs_as_stock, swap_out
 from yolo11_fast.ops.label_flag import LabelFlag
 
 UNKNOWN = "it is not built like YOLO11's loss"
@@ -54,7 +53,7 @@ def capture_obstacle(criterion: Any) -> str | None:
     if isinstance(criterion, WeightedPairSwap) and not criterion.send_weights():
         return "its branch weights are not plain numbers"
     devices = [torch.device(branch.device) for branch in branch_losses(criterion).values()]
-    return None if dispatch.is_on("twins") else next(filter(None, map(dispatch.device_obstacle, devices)), None)
+    return next(filter(None, map(obstacle_on, devices)), None)
 
 
 def capture_key(criterion: Any) -> Hashable:

@@ -26,10 +26,10 @@ from yolo11_fast.integration.criterion.probe import probe_decode, probe_loss
 from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.modules.levels import concatenated
 from yolo11_fast.integration.notes import note
-from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in
+from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in, swaps_take
 from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.detection_loss import check_settings
-from yolo11_fast.ops.label_flag import LabelFlag, is_capturing
+from yolo11_fast.ops.label_flag import LabelFlag
 
 LOSS_PART, DECODE_PART = "loss", "decode in the loss"
 SKIPPED = "it was skipped"
@@ -59,16 +59,10 @@ class Verdict:
     def passes(self, logits: Tensor, check: Callable[[], str | None]) -> bool:
         """Run `check` if logits like these have not had one."""
         kind = logits.device, logits.dtype
-        if kind not in self.checked and len(logits) and not is_capturing(logits.device):
+        if kind not in self.checked and len(logits) and not dispatch.is_capturing(logits.device):
             self.refusal = check()
             self.checked.add(kind)
         return not self.refusal
-
-
-def kernels_take(logits: Any) -> bool:
-    if runs_as_stock() or type(logits) is not Tensor or torch._C._are_functorch_transforms_active():
-        return False
-    return dispatch.is_on("twins") or not dispatch.obstacle(logits)
 
 
 class BranchSwap(Swap, StockModule):
@@ -128,7 +122,7 @@ class BranchSwap(Swap, StockModule):
         if (branches := read_logits(self, form, preds)) is None:
             note(self, LOSS_PART, "it was given logits in a form that the probe has not seen")
             return None
-        if not kernels_take(logits := branches[0].tensors[0]):
+        if not swaps_take(logits := branches[0].tensors[0]):
             return None
         passes = self._fast_loss.passes(logits, lambda: first_batch.check_loss(self, form, preds, branches[0], batch))
         note(self, LOSS_PART, self._fast_loss.refusal, loud=True)
@@ -148,7 +142,7 @@ class BranchSwap(Swap, StockModule):
 
     @torch.compiler.disable
     def _fused_decode(self, anchors: Tensor, *inputs: Tensor) -> Tensor | None:
-        if not (inputs and kernels_take(inputs[0])) or self.decode_obstacle():
+        if not (inputs and swaps_take(inputs[0])) or self.decode_obstacle():
             return None
         passes = self._fast_decode.passes(inputs[0], lambda: first_batch.check_decode(self, anchors, inputs))
         note(self, DECODE_PART, self._fast_decode.refusal, loud=True)

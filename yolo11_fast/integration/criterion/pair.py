@@ -12,7 +12,7 @@ from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.modules.levels import concatenated
 from yolo11_fast.integration.notes import note, notes_of
 from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in
-from yolo11_fast.ops.label_flag import is_capturing
+from yolo11_fast.ops.dispatch import is_capturing
 
 WEIGHTS = ("o2m", "o2o")
 

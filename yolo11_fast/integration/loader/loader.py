@@ -20,7 +20,7 @@ from yolo11_fast.integration.loader.parcel import Parcel
 from yolo11_fast.integration.loader.pool import Pool, ring_bytes, spare_bytes
 from yolo11_fast.integration.loader.probe import probe
 from yolo11_fast.integration.loader.settings import Settings, Snapshot, UnsupportedError, read_settings
-from yolo11_fast.ops import dispatch
+from yolo11_fast.integration.swap import obstacle_on
 from yolo11_fast.ops.render_batch import render_batch
 from yolo11_fast.reference import render_batch as reference
 
@@ -59,7 +59,7 @@ class DeviceLoader:
     ) -> None:
         if not 0 <= pool_share <= 1:
             raise ValueError(f"pool_share: expected a number from 0 to 1, got {pool_share}")
-        if not dispatch.is_on("twins") and (obstacle := dispatch.device_obstacle(device)):
+        if obstacle := obstacle_on(device):
             raise UnsupportedError(obstacle)
         if type(stock) is not InfiniteDataLoader:
             raise UnsupportedError(f"the loader is a {type(stock).__name__}, not an InfiniteDataLoader")

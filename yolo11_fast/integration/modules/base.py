@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in
-from yolo11_fast.ops import dispatch
+from yolo11_fast.integration.swap import Swap, swap_in, swaps_take
 
 Trial = Callable[[nn.Module], dict[str, Tensor]]
 _serial_numbers = itertools.count()
@@ -58,8 +56,4 @@ class ModuleSwap(Swap, StockModule):
 
     def takes(self, x: Any) -> bool:
         """Whether the fused form can run on `x`."""
-        if not isinstance(x, Tensor) or runs_as_stock() or self.class_obstacle():
-            return False
-        if not torch.compiler.is_compiling() and (type(x) is not Tensor or torch._C._are_functorch_transforms_active()):
-            return False
-        return dispatch.is_on("twins") or not dispatch.obstacle(x)
+        return not self.class_obstacle() and swaps_take(x)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from yolo11_fast import ops
+from yolo11_fast.graph.arguments import autocast_dtype
 from yolo11_fast.integration.modules.base import ModuleSwap, Trial
 from yolo11_fast.integration.modules.first_call import block_fault, check_once
 from yolo11_fast.integration.modules.replica import is_forward_only, observe_block
@@ -42,8 +43,7 @@ class BlockSwap(ModuleSwap, Writer):
         if self.part == "norm" and not ops.batch_norm_act_pays(x.expand(MOST_GROWTH, -1, -1, -1, -1)):
             return False  # Stock's code calls any attention or pool inside, which then decides for itself.
         if not torch.compiler.is_compiling():
-            kind, gradients = x.device.type, torch.is_grad_enabled()
-            autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            gradients, autocast = torch.is_grad_enabled(), autocast_dtype(x.device)
             key = (self._fast_serial, x.device, x.dtype, autocast, self.training, gradients, self._is_folded())
             if key not in self._fast_plan.passed:
                 find_fault = partial(block_fault, self, x, gradients=gradients, autocast=autocast)

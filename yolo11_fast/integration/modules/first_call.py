@@ -23,7 +23,7 @@ Run = Callable[[], dict[str, Tensor]]
 def check_once(plan: Plan, key: Hashable, what: str, x: Tensor, find_fault: Callable[[], str | None]) -> None:
     if key in plan.passed or dispatch.is_on("twins") or dispatch.is_on("checking") or not x.numel():
         return
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+    if dispatch.is_capturing(x.device):
         return
     with unnoticed(x.device), dispatch.switched("checking"), torch.autocast(x.device.type, enabled=False):
         fault = find_fault()
