@@ -18,7 +18,8 @@ PLAYBACK = Playback()
 
 @pytest.mark.benchmark(timer=PLAYBACK.now)
 def test_job(job, session, benchmark):
-    row = session.run_job(job)
+    session.run([job])
+    row = session.results.rows[job.key]
     assert row.error is None, f"{row.error}; see {session.worker.log}"
     if "ms" not in row.series:
         pytest.skip("; ".join(row.notes))

@@ -21,7 +21,7 @@ from yolo11_fast.ops import dispatch
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 words_argument = click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
-match_option = click.option("--match", default="", metavar="TEXT", help="Only the jobs whose name contains this.")
+match_option = click.option("--match", default="", metavar="PATTERN", help="Only the jobs whose name has this.")
 
 
 def session_options(folder: str) -> Decorator:
@@ -33,6 +33,12 @@ def session_options(folder: str) -> Decorator:
         ),
         click.option("--resume", is_flag=True, help="Skip the jobs that the folder already has a result for."),
         click.option("--minutes", type=click.FloatRange(0, min_open=True), help="Start no job after this long."),
+        click.option(
+            "--together",
+            type=click.IntRange(1),
+            default=1,
+            help="Whole runs that start and compile at once. They are still timed one by one.",
+        ),
         click.option("--rehearse", is_flag=True, help="Run at a tiny size, on CPU too, and keep no figure."),
     )
 

@@ -178,9 +178,13 @@ WHOLE_RUN_PARTS = ("step", "train", "inference", "compile", "breakdown")
 def jobs_of(parts: Iterable[str], scenario: Scenario, match: str = "") -> list[Job]:
     """Each job once. At a rehearsal's tiny size, jobs that differ only in size are one."""
     jobs: dict[object, Job] = {}
+    try:
+        pattern = re.compile(match)
+    except re.error as error:
+        raise ValueError(f"--match: expected a regular expression, got {match!r} ({error})") from None
     for part in parts:
         for job in PARTS[part](scenario):
-            if match in str(job.key):
+            if pattern.search(str(job.key)):
                 jobs.setdefault(_code_path(part, job.key) if scenario.rehearsing else job.key, job)
     return list({job.key: job for job in jobs.values()}.values())
 

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from yolo11_fast.bench.profiles import profiling
 from yolo11_fast.bench.results import OURS, STOCK, Row
 from yolo11_fast.bench.scenario import REHEARSAL_ARGUMENTS, USUAL, Scenario
 from yolo11_fast.bench.timer import Timer, kernel_device, spread
+from yolo11_fast.bench.worker import wait_for_turn
 from yolo11_fast.integration import workloads
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.plan import SKIPPED
@@ -34,7 +36,12 @@ def run_of(scenario: Scenario, variant: str, **choices: Any) -> workloads.Run:
     word, _, rest = variant.partition(" ")
     arguments = {**USUAL, "epochs": EPOCHS, "close_mosaic": 0, "val": False, "plots": False, **choices}
     arguments |= {**scenario.arguments, **(REHEARSAL_ARGUMENTS if scenario.rehearsing else {})}
-    arguments |= {"data": scenario.data, "project": str(scenario.folder), "name": "run", "exist_ok": True}
+    arguments |= {
+        "data": scenario.data,
+        "project": str(scenario.folder),
+        "name": f"runs/{os.getpid()}",
+        "exist_ok": True,
+    }
     arguments |= {"device": 0 if kernel_device().type == "cuda" else "cpu"}
     if word == "compile":
         arguments["compile"] = rest or True
@@ -85,6 +92,7 @@ def time_step(scenario: Scenario, variant: str, optimizer: str) -> Row:
         row.metrics["first_loss"] = trainer.loss.item()
         steps = -(-window_steps // trainer.accumulate) * trainer.accumulate  # Each window holds whole optimizer steps.
         yield from [None] * (warm_up - 1)
+        wait_for_turn()
         timer.reset_peak()
         samples, hosts = [], []
         for _ in range(windows + (not scenario.rehearsing)):
@@ -98,6 +106,9 @@ def time_step(scenario: Scenario, variant: str, optimizer: str) -> Row:
             hosts.append(timer.host_clock() - start)
         with timer.counting_syncs() as syncs:
             yield from [None] * steps
+        if not scenario.rehearsing:
+            with profiling(scenario.folder / "profiles" / f"{scenario.name}-{optimizer}-{variant}", trainer.accumulate):
+                yield from [None] * trainer.accumulate
         if not trainer.loss.isfinite():
             raise RuntimeError(f"the loss became {trainer.loss.item()}, so optimizer steps were skipped")
         wall_ms = statistics.median(samples)
@@ -171,12 +182,14 @@ class _EpochClock:
 
 
 def time_training(scenario: Scenario, variant: str) -> Row:
+    wait_for_turn()  # Start-up is timed too.
     run = run_of(scenario, variant, warmup_epochs=0)  # Warm-up steps the optimizer more often than most of a run does.
     clock = _EpochClock(Timer(scenario.rehearsing), run)
     return clock.row(stock_parts(run, workloads.train(run, clock.callbacks)))
 
 
 def time_loader(scenario: Scenario, variant: str) -> Row:
+    wait_for_turn()
     run = run_of(scenario, variant)
     clock = _EpochClock(Timer(scenario.rehearsing), run)
     notes = stock_parts(run, workloads.load_without_training(run, clock.callbacks))
@@ -186,6 +199,7 @@ def time_loader(scenario: Scenario, variant: str) -> Row:
 def time_start_up(scenario: Scenario, variant: str) -> Row:
     """`variant` is STOCK, "empty cache", or "warm cache", which uses the kernels that "empty cache" left."""
     cache = scenario.folder / "kernel-cache"
+    wait_for_turn()
     if variant == "empty cache":
         shutil.rmtree(cache, ignore_errors=True)
     elif variant == "warm cache" and not cache.exists():
@@ -218,6 +232,7 @@ def time_validation(scenario: Scenario, variant: str) -> Row:
             "on_val_end": lambda validator: finish.append((timer.clock(), len(validator.dataloader.dataset))),
         }
     )
+    wait_for_turn()
     began = timer.clock()
     scores = yolo.val(**run.arguments)
     [(finished, images)] = finish
@@ -241,6 +256,7 @@ def time_prediction(scenario: Scenario, variant: str) -> Row:
 
     for _ in range(1 if scenario.rehearsing else WINDOW_STEPS):
         boxes = len(predict()[0])
+    wait_for_turn()
     walls, _ = timer.wall_and_host(predict)
     metrics = {"wall_ms": statistics.median(walls), "spread": spread(walls), "boxes": boxes}
     return Row(metrics | {"peak_mib": timer.peak_mib("reserved")}, {"ms": walls}, stock_parts(run, yolo))

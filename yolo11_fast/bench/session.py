@@ -2,7 +2,9 @@
 
 import io
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from operator import attrgetter
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -34,28 +36,31 @@ class Session:
     def say(self, line: str, style: str | None = None) -> None:
         self.console.print(line, style=style, markup=False, soft_wrap=True)
 
-    def run_job(self, job: Job) -> Row:
-        row = self.results.rows[job.key] = self.worker.run(job)
-        self.results.save([verdict.as_json() for verdict in verdicts(self.results.rows)])
-        return row
-
-    def run(self, jobs: Sequence[Job], *, resume: bool = False, minutes: float | None = None) -> bool:
+    def run(
+        self, jobs: Sequence[Job], *, resume: bool = False, minutes: float | None = None, together: int = 1
+    ) -> bool:
         """Return whether no job failed. With `resume`, jobs that have a row in the file, failed or not, are skipped."""
         rows = self.results.rows
         waiting = [job for job in jobs if not (resume and job.key in rows)]
         deadline = time.monotonic() + 60 * (minutes or float("inf"))
         columns = MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         with self.worker, Progress(*columns, console=self.console, transient=True) as progress:
-            task = progress.add_task("", total=len(waiting))
-            for done, job in enumerate(waiting):
+            task, done = progress.add_task("", total=len(waiting)), 0
+            for group in _groups(waiting, together):
                 if time.monotonic() >= deadline:
                     self.say(f"Time is up, with {len(waiting) - done} jobs left. Add --resume to go on.")
                     break
-                progress.update(task, description=str(job.key), completed=done)
-                error = self.run_job(job).error
-                if error or not self.console.is_terminal:
-                    self.say(f"FAILED {job.key}: {error}" if error else f"done {job.key}", "red" if error else None)
+                progress.update(task, description=str(group[0].key), completed=done)
+                for job, row in zip(group, self.worker.run_together(group), strict=True):
+                    self._record(job.key, row)
+                done += len(group)
         return not any(job.key in rows and rows[job.key].error for job in jobs)
+
+    def _record(self, key: Key, row: Row) -> None:
+        self.results.rows[key] = row
+        self.results.save([verdict.as_json() for verdict in verdicts(self.results.rows)])
+        if row.error or not self.console.is_terminal:
+            self.say(f"FAILED {key}: {row.error}" if row.error else f"done {key}", "red" if row.error else None)
 
     def show(self, conclusion: Sequence[str] = ()) -> None:
         """A rehearsal builds the same tables and plots, and throws them away."""
@@ -87,3 +92,10 @@ class Session:
         self.say(f"{len(rows) - len(failed)} of {len(rows)} jobs succeeded. See {path} and {self.worker.log.name}.")
         if self.scenario.rehearsing:
             self.say("This was a rehearsal at a tiny size. It says nothing about speed, and no figure is kept.")
+
+
+def _groups(jobs: Sequence[Job], size: int) -> Iterator[list[Job]]:
+    """Runs of up to `size` neighbouring jobs that each have a process of their own. Any other job is a group."""
+    for alone, neighbours in groupby(jobs, attrgetter("alone")):
+        while group := list(islice(neighbours, size if alone else 1)):
+            yield group
