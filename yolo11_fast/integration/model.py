@@ -13,7 +13,7 @@ from yolo11_fast.integration.modules.replica import is_forward_only
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in, swapped_out
-from yolo11_fast.reference.wiring import attachment
+from yolo11_fast.wiring.attachments import attachment
 
 
 class ModelSwap(Swap, StockModule):

@@ -16,7 +16,7 @@ from yolo11_fast.integration.modules.upsample import UpsampleSwap
 from yolo11_fast.integration.notes import forget_notes, note
 from yolo11_fast.integration.plan import SKIPPED, Plan
 from yolo11_fast.integration.swap import Swap, swap_out
-from yolo11_fast.reference.wiring import Writer
+from yolo11_fast.wiring.slots import Writer
 
 MODULE_SWAPS: tuple[type[ModuleSwap], ...] = (*BLOCK_SWAPS, LevelsSwap, InferenceSwap, BoxesSwap, InlineSwap)
 _PLACE_IN_MODEL = {"i", "f", "np", "type", "training"}

@@ -12,7 +12,7 @@ from yolo11_fast.integration.api import check_module, is_yolo
 from yolo11_fast.integration.modules.base import ModuleSwap
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
-from yolo11_fast.reference.wiring import attachment
+from yolo11_fast.wiring.attachments import attachment
 
 _NAMES_SHOWN = 3
 

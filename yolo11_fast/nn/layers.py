@@ -3,15 +3,18 @@
 An op stands in for several children without calling them. So each has a function that says when it may not.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from yolo11_fast import ops
-from yolo11_fast.reference import structure
+from yolo11_fast.reference.blocks import attend
 from yolo11_fast.reference.norm import BatchNormState
-from yolo11_fast.reference.wiring import Slot, attachment, plus, run
+from yolo11_fast.wiring import structure
+from yolo11_fast.wiring.attachments import attachment
+from yolo11_fast.wiring.slots import Slot, plus, run
 
 _NORMS = (nn.BatchNorm2d,)
 _ACTIVATIONS = (nn.SiLU, nn.Identity)
@@ -76,7 +79,7 @@ def attention_obstacle(block: Any, branch_class: type) -> str | None:
 def attention_block(block: Any, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
     if isinstance(block.pe._modules.get("bn"), nn.SyncBatchNorm):  # Its statistics span the ranks.
         return attention_calling_branch(block, x, residual, slot)
-    return structure.attention(block, x, residual, slot, op=ops.psa_attention)
+    return structure.attention(block, x, residual, slot, op=partial(attend, ops.psa_attention))
 
 
 def attention_calling_branch(block: Any, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:

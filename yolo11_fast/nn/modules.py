@@ -9,7 +9,7 @@ from yolo11_fast import ops
 from yolo11_fast.nn import layers
 from yolo11_fast.reference import modules as reference
 from yolo11_fast.reference.head import Logits
-from yolo11_fast.reference.wiring import Slot, Writer
+from yolo11_fast.wiring.slots import Slot, Writer
 
 
 class Conv(Writer, reference.Conv):

@@ -11,8 +11,8 @@ from yolo11_fast.ops.checks import check_count, check_device, check_float, check
 from yolo11_fast.ops.compilable import compilable
 from yolo11_fast.ops.norm import check_norm, check_per_channel
 from yolo11_fast.reference import psa_attention as reference
-from yolo11_fast.reference.layout import empty_image_like
 from yolo11_fast.reference.norm import BatchNormState
+from yolo11_fast.wiring.layout import empty_image_like
 
 if dispatch.HAS_TRITON:
     from yolo11_kernels import psa_attention as kernels

@@ -9,7 +9,7 @@ from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.checks import check_count, check_float
 from yolo11_fast.ops.compilable import compilable
 from yolo11_fast.reference import sppf_pool as reference
-from yolo11_fast.reference.layout import empty_image_like, memory_format_of
+from yolo11_fast.wiring.layout import empty_image_like, memory_format_of
 
 if dispatch.HAS_TRITON:
     from yolo11_kernels import sppf_pool as kernels

@@ -1,13 +1,32 @@
 """YOLO11's Conv and attention blocks in plain PyTorch. They load Ultralytics' `state_dict`s."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from torch import Tensor, nn
 
-from yolo11_fast.reference import structure
+from yolo11_fast.reference.norm import BatchNormState
 from yolo11_fast.reference.psa_attention import psa_attention
-from yolo11_fast.reference.wiring import Slot, Writer
+from yolo11_fast.wiring import structure
+from yolo11_fast.wiring.slots import Slot, Writer
 
 # What a YOLO11 sets on every BatchNorm. A `state_dict` does not carry them.
 NORM_EPS, NORM_MOMENTUM = 1e-3, 0.03
+
+
+def attend(op: Callable[..., Tensor], block: Any, qkv: Tensor) -> Tensor:
+    """Call `op`, which is `psa_attention` or its twin, with an attention block's settings and positional branch."""
+    conv, norm = block.pe.conv, block.pe._modules.get("bn")
+    return op(
+        qkv,
+        conv.weight,
+        num_heads=block.num_heads,
+        key_dim=block.key_dim,
+        scale=block.scale,
+        stencil_bias=conv.bias,
+        norm=None if norm is None else BatchNormState.of(norm),
+    )
 
 
 class Conv(nn.Module):
@@ -47,7 +66,7 @@ class Attention(_Block):
         self.pe = self.conv_class(dim, dim, 3, groups=dim, act=False)
 
     def write(self, x: Tensor, residual: Tensor | None = None, slot: Slot | None = None) -> Tensor:
-        return structure.attention(self, x, residual, slot, op=psa_attention)
+        return structure.attention(self, x, residual, slot, op=partial(attend, psa_attention))
 
 
 class PSABlock(_Block):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yolo11_fast.reference.layout import memory_format_of
 from yolo11_fast.reference.norm import BatchNormState, batch_norm
+from yolo11_fast.wiring.layout import memory_format_of
 
 _WARN, _ERROR = 1, 2  # Levels of `torch.set_deterministic_debug_mode`.
 

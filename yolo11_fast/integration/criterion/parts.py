@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from yolo11_fast.integration.modules.replica import replicate
 from yolo11_fast.integration.swap import OURS, swap_out
-from yolo11_fast.reference.wiring import attachment
+from yolo11_fast.wiring.attachments import attachment
 
 _PLAIN = (bool, int, float, str, type(None))
 # Settings that each call reads afresh, and what stock itself writes as it runs.

@@ -14,8 +14,8 @@ from yolo11_fast.integration.modules.first_call import block_fault, check_once
 from yolo11_fast.integration.modules.replica import is_forward_only, observe_block
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.nn import layers
-from yolo11_fast.reference import structure
-from yolo11_fast.reference.wiring import Slot, Writer, plus
+from yolo11_fast.wiring import structure
+from yolo11_fast.wiring.slots import Slot, Writer, plus
 
 # No layer of a block writes more than this many times the block's input. YOLO11x's first one comes closest.
 MOST_GROWTH = 8

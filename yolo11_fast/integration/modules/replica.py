@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from yolo11_fast.graph.host_random import host_random_state, set_host_random_state
 from yolo11_fast.integration.swap import swap_out
 from yolo11_fast.ops import dispatch
-from yolo11_fast.reference.wiring import attachment
+from yolo11_fast.wiring.attachments import attachment
 
 
 def replicate(module: nn.Module, *, device: Any = None, dtype: torch.dtype | None = None, swapped: bool = False) -> Any:

@@ -8,24 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from yolo11_fast.reference.norm import BatchNormState
-from yolo11_fast.reference.wiring import Concatenation, Slot, run
+from yolo11_fast.wiring.slots import Concatenation, Slot, run
 
 
 def attention(
     block: Any, x: Tensor, residual: Tensor | None, slot: Slot | None, *, op: Callable[..., Tensor]
 ) -> Tensor:
-    norm = block.pe._modules.get("bn")
-    attended = op(
-        run(block.qkv, x),
-        block.pe.conv.weight,
-        num_heads=block.num_heads,
-        key_dim=block.key_dim,
-        scale=block.scale,
-        stencil_bias=block.pe.conv.bias,
-        norm=None if norm is None else BatchNormState.of(norm),
-    )
-    return run(block.proj, attended, residual, slot)
+    return run(block.proj, op(block, run(block.qkv, x)), residual, slot)
 
 
 def psa_block(block: Any, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as _global
 
-from yolo11_fast.reference.layout import memory_format_of
+from yolo11_fast.wiring.attachments import attachment
+from yolo11_fast.wiring.layout import memory_format_of
 
 # Given a tensor like the result, the memory to write that result to, if there is any.
 Slot = Callable[[Tensor], Tensor | None]
@@ -18,23 +18,6 @@ class Writer:
 
     def write(self, x: Tensor, residual: Tensor | None = None, slot: Slot | None = None) -> Tensor:
         raise NotImplementedError
-
-
-def attachment(module: nn.Module) -> str | None:
-    """What calling `module` would run besides its class's own code, or None."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return "a hook"
-    if (
-        _global._global_forward_hooks
-        or _global._global_forward_pre_hooks
-        or _global._global_backward_hooks
-        or _global._global_backward_pre_hooks
-    ):
-        return "a global hook"
-    # Folding BatchNorm away binds a module's own `forward_fuse` in place of `forward`.
-    if "forward" in module.__dict__ and module.forward != getattr(module, "forward_fuse", None):
-        return "a replaced forward"
-    return None
 
 
 def plus(result: Tensor, residual: Tensor | None) -> Tensor:
