@@ -16,7 +16,7 @@ def run(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr("ultralytics.engine.trainer.get_save_dir", lambda _: tmp_path)
 
     def run(name, *arguments):
-        with dispatch.switched("twins", dispatch.INTERPRETING):  # The interpreter would take minutes.
+        with dispatch.switched(dispatch.Mode.TWINS, dispatch.INTERPRETING):  # The interpreter would take minutes.
             runpy.run_path(str(EXAMPLES / name))["main"](*arguments)
         return capsys.readouterr().out
 

@@ -16,7 +16,7 @@ from yolo11_fast.bench.session import Session
 from yolo11_fast.bench.timer import CannotTimeError, kernel_device, require_gpu
 from yolo11_fast.bench.worker import Job, JobError, mend_interpreter
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.reporting import report
+from yolo11_fast.integration.report import report
 from yolo11_fast.ops import dispatch
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]

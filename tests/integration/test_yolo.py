@@ -187,7 +187,7 @@ def test_tracking_follows_the_same_boxes(pair):
     for model in pair:
         for branch in model.model.model[-1].cv3:
             torch.nn.init.constant_(branch[-1].bias, -2)
-        with dispatch.switched("twins", dispatch.INTERPRETING):
+        with dispatch.switched(dispatch.Mode.TWINS, dispatch.INTERPRETING):
             frames = [model.track(IMAGE, imgsz=64, max_det=5, persist=True, tracker="bytetrack.yaml") for _ in range(3)]
         assert frames[-1][0].boxes.is_track
         tracks.append(frames[-1][0].boxes.data)

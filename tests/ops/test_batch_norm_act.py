@@ -186,7 +186,7 @@ def test_empty_batch(device, strict):
 
 
 def test_small_tensors_pay_only_in_a_graph(device, monkeypatch):
-    monkeypatch.setattr(dispatch, "launches_are_free", lambda: dispatch.is_on("graphed"))
+    monkeypatch.setattr(dispatch, "launches_are_free", lambda: dispatch.is_on(dispatch.Mode.GRAPHED))
     x, norm = new_input(device), BatchNormState.of(new_layer(8, device))
     assert batch_norm_act_pays(torch.empty(16, 16, 320, 320, dtype=torch.float16, device="meta"))
     batch_norm_act(x, norm)

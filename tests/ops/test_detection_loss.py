@@ -10,7 +10,7 @@ from triton.backends.compiler import BaseBackend
 
 from tests.support import OLDEST, assert_same, kernel_calls
 from yolo11_fast import nn, ops
-from yolo11_fast.integration.criterion.stock import stock_loss
+from yolo11_fast.integration.criterion.baseline import stock_loss
 from yolo11_fast.ops import HeadLogits, Labels, LossSettings, dispatch
 from yolo11_fast.reference import detection_loss as reference
 from yolo11_fast.reference.detection_loss import assignment

@@ -8,7 +8,7 @@ from torchvision.ops import box_convert, nms
 
 from tests.support import OLDEST, kernel_calls
 from yolo11_fast import ops
-from yolo11_fast.integration.suppression import stock_non_max_suppression
+from yolo11_fast.integration.inference.suppression import stock_non_max_suppression
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.graph_safety import forbid_host_sync
 from yolo11_fast.verify.head_logits import Head

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from yolo11_fast import nn as fused_modules
 from yolo11_fast.bench.results import OURS, STOCK, Row
 from yolo11_fast.bench.timer import MIB, Timer, copy_bytes_per_ms, kernel_device, spread
+from yolo11_fast.guard.compare import error_ratio
 from yolo11_fast.ops import dispatch
-from yolo11_fast.ops.agreement import error_ratio
 from yolo11_fast.reference import modules as reference_modules
 from yolo11_fast.verify.case import Case, differentiable, observe, output_gradient, widened
 from yolo11_fast.verify.cases import all_cases

@@ -12,7 +12,7 @@ from yolo11_fast.bench.scenario import Scenario
 from yolo11_fast.bench.session import Session
 from yolo11_fast.bench.worker import Job
 from yolo11_fast.integration import workloads
-from yolo11_fast.integration.reporting import report
+from yolo11_fast.integration.report import report
 
 STEPS = 3
 # BatchNorm over a few values amplifies fp32 rounding from step to step.

@@ -20,7 +20,7 @@ from yolo11_fast.bench.worker import wait_for_turn
 from yolo11_fast.integration import workloads
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.plan import SKIPPED
-from yolo11_fast.integration.reporting import report
+from yolo11_fast.integration.report import report
 from yolo11_fast.ops import dispatch
 
 # Enough for capture, and for the gradient scaler to stop skipping steps.

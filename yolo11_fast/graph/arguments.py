@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from yolo11_fast.graph.pool import device_obstacle
-from yolo11_fast.graph.tensors import PLAIN, copy_all, layout, tensors_in
+from yolo11_fast.graph.tensors import copy_all, layout, tensors_in
+from yolo11_fast.guard.watch import PLAIN
 from yolo11_fast.ops import dispatch
 
 
@@ -52,7 +53,7 @@ class Call:
             autocast_dtype(self.device),
             torch.is_inference_mode_enabled(),
             torch.are_deterministic_algorithms_enabled(),
-            *map(dispatch.is_on, ("stock", "twins", "strict")),
+            *map(dispatch.is_on, (dispatch.Mode.STOCK, dispatch.Mode.TWINS, dispatch.Mode.STRICT)),
         )
         return self.device, modes, tuple(self.paths), tuple(map(self._describe, range(len(self.leaves))))
 

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.graph.arguments import StaticArguments
-from yolo11_fast.graph.host_random import host_random_state, set_host_random_state
-from yolo11_fast.graph.tensors import PLAIN, copies, copy_all, tensors_in
-from yolo11_fast.graph.watch import ModuleWatch
+from yolo11_fast.graph.tensors import copies, copy_all, tensors_in
+from yolo11_fast.guard.isolate import host_random_state, set_host_random_state
+from yolo11_fast.guard.watch import PLAIN, ModuleWatch
 
 aten = torch.ops.aten
 TRANSFERS = (aten.to, aten._to_copy, aten.copy_, aten.index_put_)

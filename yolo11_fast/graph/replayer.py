@@ -12,7 +12,7 @@ from torch import nn
 from yolo11_fast.graph.arguments import Call
 from yolo11_fast.graph.pool import POOLS, CudaPool
 from yolo11_fast.graph.rehearsal import NotCapturableError
-from yolo11_fast.graph.watch import ModuleWatch
+from yolo11_fast.guard.watch import ModuleWatch
 
 Graph = TypeVar("Graph")
 # A capture runs the function about four times, twice under a screen written in Python, and then builds the graph.

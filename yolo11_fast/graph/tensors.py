@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# What a graph can hold as a constant, and what compares by value.
-PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
-
 
 def layout(tensor: Tensor) -> tuple[int, ...]:
     """The strides that matter: a dimension of size 1 may have any."""

@@ -11,8 +11,8 @@ from yolo11_fast.graph.arguments import Call, autocast_dtype
 from yolo11_fast.graph.rehearsal import leaving_no_trace
 from yolo11_fast.graph.replayer import NotNowError
 from yolo11_fast.graph.tensors import tensors_in
-from yolo11_fast.graph.watch import ModuleWatch
 from yolo11_fast.graph.weights import Weights
+from yolo11_fast.guard.watch import ModuleWatch
 
 # Loss scales to try, until the gradients are finite. A scaler's own first one overflows, which would prove nothing.
 SCALES = (1024.0, 32.0, 1.0, 1 / 32)

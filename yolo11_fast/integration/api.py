@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from yolo11_fast.integration.network import accelerate_network, restore_network
+from yolo11_fast.integration.network import accelerate_network, check_module, is_yolo, restore_network
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.plan import Plan
 
@@ -41,20 +41,11 @@ def restore(model: Model) -> Model:
 
 def capture_step(model: Model) -> Model:
     """Make `model(batch)` replay from CUDA graphs in a loop of one's own. `model` is an accelerated network."""
-    from yolo11_fast.integration.version import ENGINE_OBSTACLE
+    from yolo11_fast.integration.compat import ENGINE_OBSTACLE
 
     if ENGINE_OBSTACLE:
         note(model, "step graph", ENGINE_OBSTACLE, loud=True)
         return model
-    from yolo11_fast.integration import step
+    from yolo11_fast.integration import training
 
-    return step.capture_step(model)
-
-
-def check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model: expected a YOLO object or a torch.nn.Module, got {type(model).__name__}")
-
-
-def is_yolo(model: nn.Module) -> bool:
-    return hasattr(type(model), "_smart_load")
+    return training.capture_step(model)

@@ -8,7 +8,7 @@ from torch import nn
 
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.modules.base import StockModule
-from yolo11_fast.integration.modules.levels import logits_by_level
+from yolo11_fast.integration.modules.logits import logits_by_level
 from yolo11_fast.integration.modules.replica import is_forward_only
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.plan import Plan

@@ -9,9 +9,9 @@ from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.model import ModelSwap
 from yolo11_fast.integration.modules.base import ModuleSwap
 from yolo11_fast.integration.modules.blocks import BLOCK_SWAPS
+from yolo11_fast.integration.modules.check import probe
 from yolo11_fast.integration.modules.head import BoxesSwap, InferenceSwap, InlineSwap
-from yolo11_fast.integration.modules.levels import LevelsSwap
-from yolo11_fast.integration.modules.probe import probe
+from yolo11_fast.integration.modules.logits import LevelsSwap
 from yolo11_fast.integration.modules.upsample import UpsampleSwap
 from yolo11_fast.integration.notes import forget_notes, note
 from yolo11_fast.integration.plan import SKIPPED, Plan
@@ -20,6 +20,15 @@ from yolo11_fast.wiring.slots import Writer
 
 MODULE_SWAPS: tuple[type[ModuleSwap], ...] = (*BLOCK_SWAPS, LevelsSwap, InferenceSwap, BoxesSwap, InlineSwap)
 _PLACE_IN_MODEL = {"i", "f", "np", "type", "training"}
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a YOLO object or a torch.nn.Module, got {type(model).__name__}")
+
+
+def is_yolo(model: nn.Module) -> bool:
+    return hasattr(type(model), "_smart_load")
 
 
 def accelerate_network(network: nn.Module, plan: Plan) -> None:

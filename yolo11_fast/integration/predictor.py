@@ -4,11 +4,11 @@ from typing import Any
 
 from ultralytics.models.yolo.detect import DetectionPredictor
 
-from yolo11_fast.integration import inference_graph, suppression
-from yolo11_fast.integration.inference_swap import swap_around
+from yolo11_fast.integration.compat import ENGINE_OBSTACLE
+from yolo11_fast.integration.inference import replay, suppression
+from yolo11_fast.integration.inference.owner import swap_around
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import Swap
-from yolo11_fast.integration.version import ENGINE_OBSTACLE
 
 # A script that predicts on a handful of images should not pay for a capture.
 CALLS_BEFORE_CAPTURE = 4
@@ -19,12 +19,12 @@ class _PredictorSwap(Swap):
     model: Any
 
     def setup_model(self, *args: Any, **kwargs: Any) -> None:
-        inference_graph.announce_thread()
+        replay.announce_thread()
         super().setup_model(*args, **kwargs)  # type: ignore[misc]
         _replay_network(self)
 
     def setup_source(self, *args: Any, **kwargs: Any) -> None:
-        inference_graph.announce_thread()
+        replay.announce_thread()
         super().setup_source(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -36,7 +36,7 @@ class _FastDetection(DetectionPredictor):
 def accelerate_predictor(predictor: Any, *, graph: bool = True) -> None:
     """Swap a predictor of any task, in place. `swap_out` undoes it."""
     if ENGINE_OBSTACLE:
-        for part in (suppression.PART, inference_graph.PART):
+        for part in (suppression.PART, replay.PART):
             note(predictor, part, ENGINE_OBSTACLE)
     elif not isinstance(predictor, _PredictorSwap) or predictor._fast_graph != graph:
         swap_around(predictor, _PredictorSwap, _FastDetection)
@@ -48,6 +48,4 @@ def accelerate_predictor(predictor: Any, *, graph: bool = True) -> None:
 
 
 def _replay_network(predictor: _PredictorSwap) -> None:
-    inference_graph.replay_network(
-        predictor, predictor.model, wanted=predictor._fast_graph, patience=CALLS_BEFORE_CAPTURE
-    )
+    replay.replay_network(predictor, predictor.model, wanted=predictor._fast_graph, patience=CALLS_BEFORE_CAPTURE)

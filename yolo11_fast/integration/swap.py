@@ -110,16 +110,16 @@ def swapped_out(owner: object) -> Iterator[None]:
 
 def as_stock() -> AbstractContextManager[None]:
     """Every swapped module and loss runs its stock code."""
-    return dispatch.switched("stock")
+    return dispatch.switched(dispatch.Mode.STOCK)
 
 
 def runs_as_stock() -> bool:
-    return dispatch.is_on("stock")
+    return dispatch.is_on(dispatch.Mode.STOCK)
 
 
 def obstacle_on(device: torch.device) -> str | None:
     """Why stock's code runs for tensors on `device`, or None."""
-    return None if dispatch.is_on("twins") else dispatch.device_obstacle(device)
+    return None if dispatch.is_on(dispatch.Mode.TWINS) else dispatch.device_obstacle(device)
 
 
 def swaps_take(x: Any) -> bool:
@@ -130,4 +130,4 @@ def swaps_take(x: Any) -> bool:
         type(x) is not torch.Tensor or torch._C._are_functorch_transforms_active()
     ):
         return False
-    return dispatch.is_on("twins") or not dispatch.obstacle(x)
+    return dispatch.is_on(dispatch.Mode.TWINS) or not dispatch.obstacle(x)

@@ -16,13 +16,13 @@ from torch import nn
 from ultralytics.utils import RANK
 
 from yolo11_fast.integration import criterion as criteria
+from yolo11_fast.integration.compat import ENGINE_OBSTACLE
 from yolo11_fast.integration.engine import accelerate_engine
 from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.network import accelerate_network
 from yolo11_fast.integration.notes import logger, note
 from yolo11_fast.integration.plan import SKIPPED, Plan
-from yolo11_fast.integration.reporting import report
-from yolo11_fast.integration.version import ENGINE_OBSTACLE
+from yolo11_fast.integration.report import report
 
 
 class AcceleratedTraining(StockModule):
@@ -94,7 +94,7 @@ def accelerated_trainer(stock: Any, skip: frozenset[str] = frozenset()) -> type:
     mixins: list[type] = [AcceleratedTraining]
     if not ENGINE_OBSTACLE:  # These import what older releases lack.
         from yolo11_fast.integration.loader import DeviceLoading
-        from yolo11_fast.integration.step import CapturedTraining
+        from yolo11_fast.integration.training import CapturedTraining
 
         mixins += [
             mixin for swap, mixin in (("graph", CapturedTraining), ("loader", DeviceLoading)) if swap not in skip

@@ -5,12 +5,12 @@ from typing import Any
 from ultralytics.models.yolo.detect import DetectionValidator
 
 from yolo11_fast.graph.replayer import REPLAYS_TO_PAY_OFF
-from yolo11_fast.integration import inference_graph, matching, suppression
-from yolo11_fast.integration.inference_swap import swap_around
-from yolo11_fast.integration.matching import MATCHED, PREPARED, Batch, Predictions
+from yolo11_fast.integration.compat import ENGINE_OBSTACLE
+from yolo11_fast.integration.inference import matching, replay, suppression
+from yolo11_fast.integration.inference.matching import MATCHED, PREPARED, Batch, Predictions
+from yolo11_fast.integration.inference.owner import swap_around
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import Swap
-from yolo11_fast.integration.version import ENGINE_OBSTACLE
 
 
 class _ValidatorSwap(Swap):
@@ -19,12 +19,12 @@ class _ValidatorSwap(Swap):
 
     def init_metrics(self, model: Any) -> None:
         """The only method that is shown the network, which lives no longer than the validation."""
-        inference_graph.announce_thread()
+        replay.announce_thread()
         super().init_metrics(model)  # type: ignore[misc]
         if self.training:
-            note(self, inference_graph.PART, "during training, its memory is left to the training step")
+            note(self, replay.PART, "during training, its memory is left to the training step")
         else:
-            inference_graph.replay_network(self, model, wanted=self._fast_graph, patience=REPLAYS_TO_PAY_OFF)
+            replay.replay_network(self, model, wanted=self._fast_graph, patience=REPLAYS_TO_PAY_OFF)
 
 
 class _FastDetection(DetectionValidator):
@@ -44,7 +44,7 @@ class _FastDetection(DetectionValidator):
 def accelerate_validator(validator: Any, *, graph: bool = True) -> None:
     """Swap a validator of any task, in place. `swap_out` undoes it."""
     if ENGINE_OBSTACLE:
-        for part in (suppression.PART, matching.PART, inference_graph.PART):
+        for part in (suppression.PART, matching.PART, replay.PART):
             note(validator, part, ENGINE_OBSTACLE)
         return
     if not isinstance(validator, _ValidatorSwap):

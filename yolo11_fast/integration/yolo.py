@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from yolo11_fast.integration.compat import ENGINE_OBSTACLE
 from yolo11_fast.integration.engine import accelerate_engine
 from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.modules.replica import forward_only
@@ -15,7 +16,6 @@ from yolo11_fast.integration.notes import forget_notes, note, share_notes
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import Swap, stock_class, swap_in, swap_out
 from yolo11_fast.integration.trainer import accelerated_trainer
-from yolo11_fast.integration.version import ENGINE_OBSTACLE
 
 
 class YoloSwap(Swap, StockModule):

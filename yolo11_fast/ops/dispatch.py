@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from enum import Enum, auto
 
 import torch
 
@@ -25,38 +26,51 @@ class KernelUnavailableError(RuntimeError):
     """Under `strict()`, an op could not run its kernel."""
 
 
+class Mode(Enum):
+    """What a thread can ask of all ops and swaps for the length of a block."""
+
+    STRICT = auto()  # See `strict`.
+    TWINS = auto()  # See `twins`.
+    GRAPHED = auto()  # See `graphed`.
+    STOCK = auto()  # Swapped objects run the code of their own class.
+    CHECKING = auto()  # A swap is being compared with stock, on a few images of the batch.
+    COMPILE_ONLY = auto()  # Kernels are compiled for CPU tensors, and not run.
+    LEVELS = auto()
+    FORWARD_ONLY = auto()
+
+
 _modes = threading.local()
 _build_failures: dict[torch.device, str | None] = {}
 
 
-def is_on(mode: str) -> bool:
-    return getattr(_modes, mode, False)
+def is_on(mode: Mode) -> bool:
+    return getattr(_modes, mode._name_, False)
 
 
 @contextmanager
-def switched(mode: str, on: bool = True) -> Iterator[None]:
+def switched(mode: Mode, on: bool = True) -> Iterator[None]:
     """Set a mode for this thread, for the length of a block."""
     before = is_on(mode)
-    setattr(_modes, mode, on)
+    setattr(_modes, mode._name_, on)
     try:
         yield
     finally:
-        setattr(_modes, mode, before)
+        setattr(_modes, mode._name_, before)
 
 
 def strict() -> AbstractContextManager[None]:
     """Every op runs its kernel, however small the input, or raises. So a twin is never compared with itself."""
-    return switched("strict")
+    return switched(Mode.STRICT)
 
 
 def twins() -> AbstractContextManager[None]:
     """Every op runs its twin, and swapped modules keep their fused structure on any device."""
-    return switched("twins")
+    return switched(Mode.TWINS)
 
 
 def graphed() -> AbstractContextManager[None]:
     """What runs here is, or warms up for, a CUDA graph: launches cost no host time, so small inputs fuse too."""
-    return switched("graphed")
+    return switched(Mode.GRAPHED)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -65,7 +79,7 @@ def is_capturing(device: torch.device) -> bool:
 
 def launches_are_free() -> bool:
     """Whether an input too small to pay for a launch from Python should take its kernel all the same."""
-    return INTERPRETING or is_on("graphed") or is_on("strict") or is_on("twins")
+    return INTERPRETING or is_on(Mode.GRAPHED) or is_on(Mode.STRICT) or is_on(Mode.TWINS)
 
 
 @torch.compiler.assume_constant_result  # Traced by torch 2.11, `is_exporting` is true under any `torch.compile`.
@@ -77,7 +91,7 @@ def device_obstacle(device: torch.device) -> str | None:
     """Why no kernel can run on `device` right now, or None."""
     if torch.jit.is_tracing() or _is_exporting():
         return "the model is being exported or traced"
-    if device.type == "cpu" and (INTERPRETING or is_on("compile_only")):
+    if device.type == "cpu" and (INTERPRETING or is_on(Mode.COMPILE_ONLY)):
         return None
     if device.type != "cuda" or torch.version.hip:
         return f"the tensors are on {device.type}, and kernels need an NVIDIA GPU"
@@ -114,11 +128,11 @@ def needs_gradient(*tensors: torch.Tensor | None) -> bool:
 
 def takes_kernel(op: str, tensor: torch.Tensor, own_obstacle: Callable[[], str | None] | None = None) -> bool:
     """Decide for one call of `op`. `own_obstacle` is asked last, so it may use Triton and the device's properties."""
-    asked_for_twin = is_on("twins")
+    asked_for_twin = is_on(Mode.TWINS)
     reason = ASKED_FOR_TWIN if asked_for_twin else obstacle(tensor)
     if reason is None and own_obstacle is not None:
         reason = own_obstacle()
-    if reason and is_on("strict") and not asked_for_twin:
+    if reason and is_on(Mode.STRICT) and not asked_for_twin:
         raise KernelUnavailableError(f"{op} cannot run its kernel: {reason}")
     if not torch.compiler.is_compiling():
         calls[op, reason or KERNEL] += 1

@@ -45,7 +45,7 @@ def _obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
     if x.numel() < _LEAST_ELEMENTS and not dispatch.launches_are_free():
         return "the input is too small to pay for a launch"
     # A check takes a few images, and must meet the kernel that the whole batch will.
-    insisting = dispatch.INTERPRETING or dispatch.is_on("strict") or dispatch.is_on("checking")
+    insisting = dispatch.INTERPRETING or dispatch.is_on(dispatch.Mode.STRICT) or dispatch.is_on(dispatch.Mode.CHECKING)
     if kernels.leaves_gpu_idle(x) and not insisting:
         return "too few images and channels share the work"
     return kernels.obstacle(x, kernel_size, repeats)

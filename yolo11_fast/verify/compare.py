@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yolo11_fast.guard.compare import error_ratio
 from yolo11_fast.ops import dispatch
-from yolo11_fast.ops.agreement import error_ratio
 from yolo11_fast.verify.case import Case, observe, widened
 
 

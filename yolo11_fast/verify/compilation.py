@@ -89,7 +89,7 @@ def compile_for(target: int) -> Iterator[list[Compiled]]:
         patch.object(JITFunction, "run", run),
         patch.object(driver, "_active", fake_driver),
         patch.object(launch, "assumed_gpu", launch.assumed_gpu._replace(capability=target)),
-        dispatch.switched("compile_only"),
+        dispatch.switched(dispatch.Mode.COMPILE_ONLY),
     ):
         yield results
 

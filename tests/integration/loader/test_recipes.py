@@ -17,9 +17,9 @@ from tests.integration.loader.support import (
     rewrite_with_alpha,
     stock_dataset,
 )
+from yolo11_fast.integration.loader.check import both_batches, probe
 from yolo11_fast.integration.loader.polygons import visible_boxes
-from yolo11_fast.integration.loader.probe import both_batches, probe
-from yolo11_fast.integration.loader.stock import seeded, stand_in
+from yolo11_fast.integration.loader.stand_in import seeded, stand_in
 
 WARPS = {"degrees": 60, "shear": 10, "perspective": 0.001, "translate": 0.3, "scale": 0.8}
 ARGUMENTS = {

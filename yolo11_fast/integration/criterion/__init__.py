@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap
+from yolo11_fast.integration.criterion.check import tried
 from yolo11_fast.integration.criterion.forms import assigners_of, read_settings
 from yolo11_fast.integration.criterion.pair import WEIGHTS, PairSwap, WeightedPairSwap, plain_sum_fault
 from yolo11_fast.integration.criterion.parts import attached, branch_losses, fingerprint, values_of
-from yolo11_fast.integration.criterion.probe import tried
 from yolo11_fast.integration.notes import forget_notes, note
 from yolo11_fast.integration.swap import obstacle_on, runs_as_stock, swap_out
 from yolo11_fast.ops.label_flag import LabelFlag

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from yolo11_fast.integration.criterion import first_batch
+from yolo11_fast.integration.criterion.check import probe_decode, probe_loss
 from yolo11_fast.integration.criterion.forms import (
     CALL,
     LOSS,
@@ -22,9 +23,8 @@ from yolo11_fast.integration.criterion.forms import (
     with_rows,
 )
 from yolo11_fast.integration.criterion.parts import attached, fingerprint
-from yolo11_fast.integration.criterion.probe import probe_decode, probe_loss
 from yolo11_fast.integration.modules.base import StockModule
-from yolo11_fast.integration.modules.levels import concatenated
+from yolo11_fast.integration.modules.logits import concatenated
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in, swaps_take
 from yolo11_fast.ops import dispatch

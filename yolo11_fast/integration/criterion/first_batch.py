@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from yolo11_fast.integration.criterion.check import IMAGES, decode_disagreement, probe_batch
 from yolo11_fast.integration.criterion.forms import (
     CALL,
     TERMS,
@@ -18,9 +19,8 @@ from yolo11_fast.integration.criterion.forms import (
     with_rows,
 )
 from yolo11_fast.integration.criterion.parts import replica_of
-from yolo11_fast.integration.criterion.probe import IMAGES, decode_disagreement, probe_batch
-from yolo11_fast.integration.criterion.trial import disagreement, on_trial
-from yolo11_fast.integration.modules.levels import concatenated
+from yolo11_fast.integration.criterion.side_by_side import disagreement, on_trial
+from yolo11_fast.integration.modules.logits import concatenated
 from yolo11_fast.integration.modules.replica import noise_like
 from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.levels import HeadLogits

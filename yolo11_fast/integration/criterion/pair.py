@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, Verdict
+from yolo11_fast.integration.criterion.check import CPU, probe_batch, probe_logits
 from yolo11_fast.integration.criterion.parts import branch_losses, fingerprint, replica_of, values_of
-from yolo11_fast.integration.criterion.probe import CPU, probe_batch, probe_logits
-from yolo11_fast.integration.criterion.trial import disagreement
+from yolo11_fast.integration.criterion.side_by_side import disagreement
 from yolo11_fast.integration.modules.base import StockModule
-from yolo11_fast.integration.modules.levels import concatenated
+from yolo11_fast.integration.modules.logits import concatenated
 from yolo11_fast.integration.notes import note, notes_of
 from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in
 from yolo11_fast.ops.dispatch import is_capturing

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from ultralytics.data.build import InfiniteDataLoader
 
+from yolo11_fast.integration.loader.check import probe
 from yolo11_fast.integration.loader.draws import NO_IMAGE, Drawer, Draws, Window
+from yolo11_fast.integration.loader.image_cache import Pool, ring_bytes, spare_bytes
 from yolo11_fast.integration.loader.images import expected_shapes
 from yolo11_fast.integration.loader.packer import PREFETCH, Order, Packer
 from yolo11_fast.integration.loader.parcel import Parcel
-from yolo11_fast.integration.loader.pool import Pool, ring_bytes, spare_bytes
-from yolo11_fast.integration.loader.probe import probe
 from yolo11_fast.integration.loader.settings import Settings, Snapshot, UnsupportedError, read_settings
 from yolo11_fast.integration.swap import obstacle_on
 from yolo11_fast.ops.render_batch import render_batch

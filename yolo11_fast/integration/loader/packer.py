@@ -12,7 +12,7 @@ from yolo11_fast.integration.loader.images import Shapes
 from yolo11_fast.integration.loader.parcel import Parcel, plan_sections
 from yolo11_fast.integration.loader.recipes import batch_size_in_pixels, build_recipes
 from yolo11_fast.integration.loader.settings import Settings, UnsupportedError, stages_of
-from yolo11_fast.integration.loader.stock import seeded, stand_in
+from yolo11_fast.integration.loader.stand_in import seeded, stand_in
 
 # Batches that each worker has in hand.
 PREFETCH = 2

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from yolo11_fast.guard.compare import error_ratio
 from yolo11_fast.integration.modules.replica import noise_like, observe_block, replicate, unnoticed
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.ops import dispatch
-from yolo11_fast.ops.agreement import error_ratio
 
 # Checks take a part of the batch, since stock needs more memory. All take the same, to share cuDNN's plans.
 IMAGES = 2
@@ -21,11 +21,16 @@ Run = Callable[[], dict[str, Tensor]]
 
 
 def check_once(plan: Plan, key: Hashable, what: str, x: Tensor, find_fault: Callable[[], str | None]) -> None:
-    if key in plan.passed or dispatch.is_on("twins") or dispatch.is_on("checking") or not x.numel():
+    if (
+        key in plan.passed
+        or dispatch.is_on(dispatch.Mode.TWINS)
+        or dispatch.is_on(dispatch.Mode.CHECKING)
+        or not x.numel()
+    ):
         return
     if dispatch.is_capturing(x.device):
         return
-    with unnoticed(x.device), dispatch.switched("checking"), torch.autocast(x.device.type, enabled=False):
+    with unnoticed(x.device), dispatch.switched(dispatch.Mode.CHECKING), torch.autocast(x.device.type, enabled=False):
         fault = find_fault()
     if fault:
         plan.fail(f"on its first batch the fused {what} {fault}")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolo11_fast.graph.host_random import host_random_state, set_host_random_state
+from yolo11_fast.guard.isolate import host_random_state, set_host_random_state
 from yolo11_fast.integration.swap import swap_out
 from yolo11_fast.ops import dispatch
 from yolo11_fast.wiring.attachments import attachment
@@ -55,11 +55,11 @@ def unnoticed(device: torch.device) -> Iterator[None]:
 
 def forward_only() -> AbstractContextManager[None]:
     """Probes run no backward pass. A process's first one, on any device, fixes which GPUs it can see."""
-    return dispatch.switched("forward only")
+    return dispatch.switched(dispatch.Mode.FORWARD_ONLY)
 
 
 def is_forward_only() -> bool:
-    return dispatch.is_on("forward only")
+    return dispatch.is_on(dispatch.Mode.FORWARD_ONLY)
 
 
 def noise_like(tensor: Tensor, seed: int = 0) -> Tensor:

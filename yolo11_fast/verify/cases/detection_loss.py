@@ -40,7 +40,7 @@ def _without_close_calls(case: Case, head: Head, inputs: Inputs) -> Inputs:
 
 
 def _stock(*arguments: Any) -> Tensor:
-    from yolo11_fast.integration.criterion.stock import stock_loss
+    from yolo11_fast.integration.criterion.baseline import stock_loss
 
     return stock_loss(*arguments)[0]
 

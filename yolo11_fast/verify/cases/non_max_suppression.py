@@ -28,7 +28,7 @@ def _twin(op: Callable[..., Any], **arguments: Any) -> Any:
 
 
 def _stock(prediction: Tensor, **arguments: Any) -> list[Tensor]:
-    from yolo11_fast.integration.suppression import stock_non_max_suppression
+    from yolo11_fast.integration.inference.suppression import stock_non_max_suppression
 
     return stock_non_max_suppression(prediction, **arguments)
 

@@ -12,7 +12,7 @@ from ultralytics.models.yolo.detect import DetectionValidator
 from ultralytics.utils.ops import xywh2xyxy
 
 from yolo11_fast import ops
-from yolo11_fast.integration.inference_swap import local_state
+from yolo11_fast.integration.inference.owner import local_state
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import obstacle_on, runs_as_stock, stock_class
 from yolo11_fast.ops import dispatch

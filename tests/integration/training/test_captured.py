@@ -266,7 +266,7 @@ def test_the_bar_lags_but_ends_right_and_callbacks_see_the_true_losses(counts, d
     monkeypatch.setattr(
         "ultralytics.engine.trainer.TQDM.set_description", lambda _, text: lines.append(text.split()[2:5])
     )
-    monkeypatch.setattr("yolo11_fast.integration.step.progress.REFRESH_SECONDS", 0)
+    monkeypatch.setattr("yolo11_fast.integration.training.progress.REFRESH_SECONDS", 0)
     record = {"on_train_batch_end": lambda trainer: true.append([f"{loss:.4g}" for loss in trainer.tloss.values()])}
     Run(data, tmp_path, ours=True, epochs=1, callbacks=record)
     assert len({tuple(line) for line in true}) == 4

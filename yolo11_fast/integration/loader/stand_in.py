@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from yolo11_fast.graph.host_random import host_random_state, set_host_random_state
+from yolo11_fast.guard.isolate import host_random_state, set_host_random_state
 from yolo11_fast.integration.loader.settings import stages_of
 
 

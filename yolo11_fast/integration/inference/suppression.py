@@ -13,7 +13,7 @@ from torch import Tensor
 from ultralytics.models.yolo.detect import predict
 
 from yolo11_fast import ops
-from yolo11_fast.integration.inference_swap import local_state
+from yolo11_fast.integration.inference.owner import local_state
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import obstacle_on, runs_as_stock
 from yolo11_fast.ops import dispatch

@@ -20,7 +20,7 @@ from tests.graph.stand_in import recorded_graphs
 from tests.support import SMALL, assert_same, detection_model, kernel_calls, random_batch
 from yolo11_fast.integration.api import accelerate, restore
 from yolo11_fast.integration.notes import notes_of
-from yolo11_fast.integration.step import capture_step
+from yolo11_fast.integration.training import capture_step
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.graph_safety import forbid_host_sync
 
@@ -62,7 +62,7 @@ def compare_steps(ours, stock, steps, make_batch=random_batch, tolerance=2e-3):
 def test_replays_the_real_kernels(counts, device):
     layers = [[-1, 1, "Conv", [16, 9, 8]], [-1, 1, "SPPF", [128, 3]], [-1, 1, "C2PSA", [128]]]
     ours, stock = pair(detection_model({"nc": 3, "backbone": layers, "head": [[[2], 1, "Detect", ["nc"]]]}), device)
-    with dispatch.switched("checking"):  # The blocks' own first-call checks have their tests.
+    with dispatch.switched(dispatch.Mode.CHECKING):  # The blocks' own first-call checks have their tests.
         assert compare_steps(ours, stock, 4, partial(random_batch, size=(32, 32))) == "--++"
     assert notes_of(ours) == {GRAPH: None, LOSS: None}
     assert all(map(kernel_calls, ("batch_norm_act", "psa_attention", "sppf_pool", "detection_loss")))

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.integration.loader.support import CPU
-from yolo11_fast.integration.loader.pool import Pool, spare_bytes
+from yolo11_fast.integration.loader.image_cache import Pool, spare_bytes
 
 GIB = 2**30
 

@@ -12,10 +12,10 @@ from ultralytics.models import yolo
 from ultralytics.models.yolo.detect import DetectionPredictor, predict
 
 from tests.graph.stand_in import recorded_graphs
-from tests.integration.inference_support import assert_equal, device_argument, network
+from tests.integration.inference.support import assert_equal, device_argument, network
 from tests.support import OLDEST, kernel_calls
 from yolo11_fast import ops
-from yolo11_fast.integration import suppression
+from yolo11_fast.integration.inference import suppression
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.predictor import CALLS_BEFORE_CAPTURE, accelerate_predictor
 from yolo11_fast.integration.swap import as_stock, swap_out
@@ -182,9 +182,9 @@ def test_a_faulty_kernel_is_found_on_the_first_batch_with_detections(fault, pair
     real = ops.non_max_suppression
 
     def faulty(*args, **kwargs):
-        if fault == "raises" and not dispatch.is_on("twins"):
+        if fault == "raises" and not dispatch.is_on(dispatch.Mode.TWINS):
             raise RuntimeError("no compiler")
-        return [rows[not dispatch.is_on("twins") :] for rows in real(*args, **kwargs)]
+        return [rows[not dispatch.is_on(dispatch.Mode.TWINS) :] for rows in real(*args, **kwargs)]
 
     monkeypatch.setattr(ops, "non_max_suppression", faulty)
     suppression.passed_checks.clear()

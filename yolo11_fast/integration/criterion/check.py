@@ -23,8 +23,8 @@ from yolo11_fast.integration.criterion.forms import (
     read_logits,
 )
 from yolo11_fast.integration.criterion.parts import fingerprint, replica_of
-from yolo11_fast.integration.criterion.trial import disagreement, on_trial
-from yolo11_fast.integration.modules.levels import concatenated
+from yolo11_fast.integration.criterion.side_by_side import disagreement, on_trial
+from yolo11_fast.integration.modules.logits import concatenated
 from yolo11_fast.ops import dispatch
 from yolo11_fast.reference.head import Logits
 
@@ -75,7 +75,7 @@ def probe_logits(criterion: Any, form: Form, seed: int = 0) -> Any:
 def tried(trial: Callable[[], str | None]) -> str | None:
     """The reason that a trial on the CPU gives, or that it raised."""
     try:
-        with on_trial(CPU), dispatch.twins(), dispatch.switched("stock", False), CPU:
+        with on_trial(CPU), dispatch.twins(), dispatch.switched(dispatch.Mode.STOCK, False), CPU:
             return trial()
     except (
         Exception

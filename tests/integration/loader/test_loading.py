@@ -13,9 +13,9 @@ from tests.integration.loader.support import TENSORS, assert_same_batches
 from tests.support import SMALL, train_arguments
 from yolo11_fast.integration.loader import DeviceLoading
 from yolo11_fast.integration.loader import loader as loader_module
+from yolo11_fast.integration.loader.image_cache import Pool
 from yolo11_fast.integration.loader.loader import RenderedBatch
-from yolo11_fast.integration.loader.pool import Pool
-from yolo11_fast.integration.loader.trainer import device_loader_of
+from yolo11_fast.integration.loader.loading import device_loader_of
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
 

@@ -15,8 +15,8 @@ from torch.optim import optimizer as optimizers
 from yolo11_fast.graph import ReplayedFunction
 from yolo11_fast.graph.tensors import same_layout
 from yolo11_fast.integration.modules.base import StockModule
-from yolo11_fast.integration.step.muon import orthogonalise
 from yolo11_fast.integration.swap import Swap
+from yolo11_fast.integration.training.muon import orthogonalise
 
 Group = dict[str, Any]
 PLAIN_SGD: Group = {"weight_decay": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False, "is_first_step": False}

@@ -278,7 +278,7 @@ def test_faulty_kernel_is_caught_on_the_first_batch(fault, device, monkeypatch, 
 
 
 def test_small_block_runs_stock_until_it_is_captured_and_is_checked_then(device, monkeypatch):
-    monkeypatch.setattr(dispatch, "launches_are_free", lambda: dispatch.is_on("graphed"))
+    monkeypatch.setattr(dispatch, "launches_are_free", lambda: dispatch.is_on(dispatch.Mode.GRAPHED))
     ours, stock = pair(lambda: block.Bottleneck(16, 16), device)
     with recorded_graphs():
         step = CapturedStep(ours, ours)

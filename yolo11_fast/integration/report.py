@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from yolo11_fast.integration.api import check_module, is_yolo
 from yolo11_fast.integration.modules.base import ModuleSwap
+from yolo11_fast.integration.network import check_module, is_yolo
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
 from yolo11_fast.wiring.attachments import attachment

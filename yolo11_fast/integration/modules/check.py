@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolo11_fast.graph.host_random import host_random_state
+from yolo11_fast.guard.isolate import host_random_state
 from yolo11_fast.integration.modules.replica import replicate, unnoticed
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.ops import dispatch
@@ -26,7 +26,7 @@ def probe(module: nn.Module, swap: Any) -> str | None:
             unnoticed(cpu),
             cpu,
             dispatch.twins(),
-            dispatch.switched("stock", False),
+            dispatch.switched(dispatch.Mode.STOCK, False),
             torch.autocast("cpu", enabled=False),
         ):
             torch.default_generator.manual_seed(0)

@@ -17,7 +17,7 @@ from yolo11_fast.reference.head import Logits
 
 
 def logits_by_level() -> AbstractContextManager[None]:
-    return dispatch.switched("levels")
+    return dispatch.switched(dispatch.Mode.LEVELS)
 
 
 class LevelsSwap(InferenceSwap):
@@ -29,7 +29,9 @@ class LevelsSwap(InferenceSwap):
         return super().matches(module) and not is_forward_only()  # Nothing but the probe compares its gradients.
 
     def forward(self, features: list[Tensor]) -> Any:
-        if not (self.training and dispatch.is_on("levels") and self.takes(features[0])) or "forward_head" in vars(self):
+        if not (
+            self.training and dispatch.is_on(dispatch.Mode.LEVELS) and self.takes(features[0])
+        ) or "forward_head" in vars(self):
             return super().forward(features)
         outputs = {"one2many": self._pair("one2many", features)}
         if has_pair(self, "one2one"):

@@ -14,7 +14,7 @@ from torch import Tensor
 from yolo11_fast.integration.loader.draws import Drawer, Window
 from yolo11_fast.integration.loader.recipes import batch_size_in_pixels, build_recipes
 from yolo11_fast.integration.loader.settings import UnsupportedError, has_polygons, read_settings, stages_of
-from yolo11_fast.integration.loader.stock import draws_at_random, has_drawn_like, seeded, stand_in
+from yolo11_fast.integration.loader.stand_in import draws_at_random, has_drawn_like, seeded, stand_in
 from yolo11_fast.reference.render_batch import render_batch
 
 BATCH_KEYS = {"img", "batch_idx", "cls", "bboxes", "im_file", "ori_shape", "resized_shape", "ratio_pad"}

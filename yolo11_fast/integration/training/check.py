@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ultralytics.optim import MuSGD
 
 from yolo11_fast.graph.pool import device_obstacle
-from yolo11_fast.integration.step.optimizer import FusedStepping
 from yolo11_fast.integration.swap import swap_in
+from yolo11_fast.integration.training.optimizer import FusedStepping
 
 # A run starts at a rate of zero, and its decay is too slight to show. With these, every term of a step counts.
 RATE, MOMENTUM, DECAY, GRADIENT_SIZE = 0.1, 0.8, 0.25, 0.01

@@ -10,10 +10,10 @@ from yolo11_fast.graph.pool import device_obstacle
 from yolo11_fast.integration.model import ModelSwap
 from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.notes import note
-from yolo11_fast.integration.step.model_step import PART, ModelStep
-from yolo11_fast.integration.step.optimizer import FusedStepping
-from yolo11_fast.integration.step.optimizer_check import fuse_optimizer
-from yolo11_fast.integration.step.progress import LossReader
+from yolo11_fast.integration.training.check import fuse_optimizer
+from yolo11_fast.integration.training.model_step import PART, ModelStep
+from yolo11_fast.integration.training.optimizer import FusedStepping
+from yolo11_fast.integration.training.progress import LossReader
 
 OPTIMIZER_PART = "optimizer step"
 # The code of these packages reads nothing that changes but its modules' attributes.

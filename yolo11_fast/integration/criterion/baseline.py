@@ -10,7 +10,7 @@ from torch import Tensor
 from ultralytics.utils.loss import v8DetectionLoss
 
 from yolo11_fast.integration.criterion.forms import LABEL_KEYS, TERMS
-from yolo11_fast.integration.modules.levels import concatenated
+from yolo11_fast.integration.modules.logits import concatenated
 from yolo11_fast.reference.detection_loss.arguments import Labels, LossSettings
 
 

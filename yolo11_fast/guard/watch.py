@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolo11_fast.graph.tensors import PLAIN
-
+# What a graph can hold as a constant, and what compares by value.
+PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _requires_grad = attrgetter("requires_grad")
 

@@ -12,9 +12,9 @@ from ultralytics.optim import MuSGD
 from ultralytics.optim.muon import muon_update
 
 from tests.graph.conftest import counts, place  # noqa: F401
-from yolo11_fast.integration.step import muon
-from yolo11_fast.integration.step.optimizer import FusedStepping
-from yolo11_fast.integration.step.optimizer_check import fuse_optimizer
+from yolo11_fast.integration.training import muon
+from yolo11_fast.integration.training.check import fuse_optimizer
+from yolo11_fast.integration.training.optimizer import FusedStepping
 from yolo11_fast.verify.graph_safety import forbid_host_sync
 
 SHAPES = [(16, 3, 3, 3), (24, 16, 1, 1), (12, 1, 3, 3), (1, 16, 1, 1), (20, 6), (8, 8, 3, 1), (24, 16, 1, 1)]

@@ -13,7 +13,7 @@ from ultralytics.models.yolo.detect import DetectionTrainer
 
 from yolo11_fast.integration.loader.loader import DeviceLoader, RenderedBatch
 from yolo11_fast.integration.loader.settings import UnsupportedError
-from yolo11_fast.integration.loader.stock import draws_at_random
+from yolo11_fast.integration.loader.stand_in import draws_at_random
 from yolo11_fast.integration.notes import logger, note, notes_of
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from ultralytics.utils import metrics, tal
 from tests.support import OLDEST, assert_same, detection_model, kernel_calls, random_batch
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.criterion import first_batch, forms
-from yolo11_fast.integration.criterion.stock import bare_model
-from yolo11_fast.integration.modules.levels import concatenated
+from yolo11_fast.integration.criterion.baseline import bare_model
+from yolo11_fast.integration.modules.logits import concatenated
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.ops import dispatch

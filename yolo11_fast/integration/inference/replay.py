@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ultralytics.nn.autobackend import AutoBackend
 
 from yolo11_fast.graph import ReplayedFunction
-from yolo11_fast.integration.inference_swap import local_state
+from yolo11_fast.integration.inference.owner import local_state
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import Swap, obstacle_on, runs_as_stock, swap_in, swap_out
 from yolo11_fast.ops import dispatch

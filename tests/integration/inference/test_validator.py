@@ -12,7 +12,7 @@ from ultralytics.models.yolo.detect import DetectionValidator, val
 from ultralytics.utils import metrics
 
 from tests.graph.stand_in import recorded_graphs
-from tests.integration.inference_support import device_argument, network
+from tests.integration.inference.support import device_argument, network
 from tests.support import OLDEST, kernel_calls
 from yolo11_fast import ops
 from yolo11_fast.integration import validator as validator_swap
@@ -215,7 +215,7 @@ def test_a_forks_edit_is_found_by_the_probe(edit, pair, monkeypatch):
 
 def test_a_faulty_kernel_is_found_on_the_first_batch(pair, monkeypatch, caplog):
     real = ops.match_detections
-    monkeypatch.setattr(ops, "match_detections", lambda *args: real(*args) & dispatch.is_on("twins"))
+    monkeypatch.setattr(ops, "match_detections", lambda *args: real(*args) & dispatch.is_on(dispatch.Mode.TWINS))
     assert_same_metrics(*pair())
     assert caplog.text.count("matching runs as stock") == 1
 
