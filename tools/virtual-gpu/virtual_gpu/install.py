@@ -1,0 +1,52 @@
+"""Sets each part up when the library that needs it is imported, so that other processes pay nothing."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+
+def _load_runtime() -> None:
+    import_module("virtual_gpu.runtime")
+
+
+def _install_in_torch() -> None:
+    import_module("virtual_gpu.aten").install("aten")
+    import_module("virtual_gpu.launches").install()
+
+
+def _install_in_torchvision() -> None:
+    import_module("virtual_gpu.aten").install("torchvision")
+
+
+def _install_in_triton() -> None:
+    import_module("virtual_gpu.triton_driver").install()
+
+
+# The runtime must be loaded before PyTorch's own, since the dynamic linker takes the first definition it has met.
+BEFORE = {"torch": _load_runtime}
+AFTER = {"torch": _install_in_torch, "torchvision": _install_in_torchvision, "triton": _install_in_triton}
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in AFTER or (spec := PathFinder.find_spec(name, path, target)) is None or spec.loader is None:
+            return None
+        create, execute = spec.loader.create_module, spec.loader.exec_module
+
+        def create_module(spec: ModuleSpec) -> ModuleType | None:
+            if name in BEFORE:
+                BEFORE[name]()
+            return create(spec)
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            AFTER[name]()
+
+        vars(spec.loader).update(create_module=create_module, exec_module=exec_module)
+        return spec
+
+
+def install_when_imported() -> None:
+    sys.meta_path.insert(0, _Finder())
