@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from virtual_gpu.launches import Launch, layouts_in
-from virtual_gpu.ordering import Layout
+from virtual_gpu.ordering import Layout, merged
 from virtual_gpu.stand_ins import cudnn_format
 
 # A model of an H100, and not a measurement.
@@ -32,10 +32,7 @@ def distinct_bytes(*values: Any) -> int:
     layouts = sorted({layout for layout in layouts_in(values) if layout.distinct_bytes})
     if all(first.end <= second.address for first, second in pairwise(layouts)):
         return sum(layout.distinct_bytes for layout in layouts)
-    runs = np.concatenate([layout.runs() for layout in layouts])
-    starts, ends = runs[np.argsort(runs[:, 0])].T
-    covered = np.concatenate([[0], np.maximum.accumulate(ends)[:-1]])
-    return int((ends - np.maximum(starts, covered)).clip(0).sum())
+    return int(np.diff(merged([layout.runs() for layout in layouts])).sum())
 
 
 def costs_of(launch: Launch) -> Iterator[Cost]:

@@ -1,8 +1,10 @@
 """Sets each part up when the library that needs it is imported, so that other processes pay nothing."""
 
+import os
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -49,4 +51,22 @@ class _Finder:
 
 
 def install_when_imported() -> None:
+    # Inductor would launch its kernels through the driver, past Triton.
+    os.environ.update(TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER="0", TORCHINDUCTOR_USE_STATIC_TRITON_LAUNCHER="0")
     sys.meta_path.insert(0, _Finder())
+
+
+def start_in_this_process() -> str | None:
+    """Does what `run` does, for this process and its children. Call it before PyTorch is imported.
+
+    Returns why the virtual GPU cannot run here, or None.
+    """
+    try:
+        import_module("virtual_gpu.build").machine_library()
+        _load_runtime()
+    except (ImportError, OSError) as error:
+        return f"the virtual GPU cannot be built: {error}"
+    folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    os.environ.update(VIRTUAL_GPU="sm_90", PYTHONPATH=os.pathsep.join(filter(None, folders)))
+    install_when_imported()
+    return None

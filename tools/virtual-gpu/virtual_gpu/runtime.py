@@ -1,11 +1,9 @@
 """Loads runtime.c in place of CUDA's runtime and driver, and asks it what it knows."""
 
 import ctypes
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
-from virtual_gpu.build import shared_library
+from virtual_gpu.build import runtime_library
 
 MAX_STREAMS = 160  # As in runtime.c.
 
@@ -14,19 +12,7 @@ class Clock(ctypes.Array):
     _type_, _length_ = ctypes.c_uint32, MAX_STREAMS
 
 
-def _include_flags() -> list[str]:
-    """The runtime's wheel lacks the `crt` headers, which Triton has."""
-    flags = []
-    for folder in ("nvidia/cu13/include", "triton/backends/nvidia/include"):
-        found = [path for entry in sys.path if (path := Path(entry, folder)).is_dir()]
-        if not found:
-            raise ImportError(f"the virtual GPU needs PyTorch for CUDA 13 and Triton, but found no {folder}")
-        flags += ["-isystem", str(found[0])]
-    return flags
-
-
-_flags = ["-O1", "-pthread", "-Wl,-soname,libcuda.so.1", *_include_flags()]
-_library = ctypes.CDLL(shared_library("runtime", [Path(__file__).with_suffix(".c")], _flags), ctypes.RTLD_GLOBAL)
+_library = ctypes.CDLL(runtime_library(), ctypes.RTLD_GLOBAL)
 _library.virtual_enqueue.argtypes = [ctypes.c_void_p, Clock, ctypes.POINTER(ctypes.c_int)]
 _library.virtual_allocation.argtypes = [ctypes.c_void_p, ctypes.c_size_t * 2]
 _library.virtual_next_allocation.argtypes, _library.virtual_next_allocation.restype = [ctypes.c_void_p], ctypes.c_void_p

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime.cache import get_cache_manager
 
-from virtual_gpu import launches, runtime
+from virtual_gpu import launches, runtime, watching
 from virtual_gpu.ordering import Access
 from virtual_gpu.ptx.program import Program
 
@@ -98,16 +101,21 @@ class Launcher:
             enter_hook(hook_metadata)
         if all(grid):
             integers = [description[index] for index, (kind, _) in enumerate(arguments) if kind[:2] in ("*i", "*u")]
-            run = partial(self._run, grid, parameters, sorted(regions), integers)
+            run = partial(self._run, grid, parameters, sorted(regions), description, integers)
             launches.submit(launches.Launch(self._metadata.name, True, description, (), run), stream)
         if exit_hook:
             exit_hook(hook_metadata)
 
-    def _run(self, grid: list[int], parameters: list[int], regions: list[Any], integers: list[Any]) -> list[Access]:
+    def _run(
+        self, grid: list[int], parameters: list[int], regions: list[Any], arguments: list[Any], integers: list[Any]
+    ) -> list[Access]:
         if not launches.is_skipping:
             if self._makes_pointers:
                 regions = regions + runtime.allocations()
-            return self._program.run(grid, self._metadata.num_warps, self._metadata.shared, parameters, regions)
+            accesses = self._program.run(grid, self._metadata.num_warps, self._metadata.shared, parameters, regions)
+            confined = () if self._makes_pointers else accesses
+            watching.note_launch(self._metadata.name, grid, list(launches.layouts_in(arguments)), confined)
+            return accesses
         for layout in launches.layouts_in(integers):  # Any of them may be a result that the host takes for an error.
             if 0 < layout.distinct_bytes <= launches.LARGEST_ZEROED_BYTES:
                 for start, end in layout.runs().tolist():
@@ -115,5 +123,21 @@ class Launcher:
         return []
 
 
+class VirtualTarget(GPUTarget):
+    """Marks what is compiled to run here. Nothing reads its cubin, and ptxas would add a third to the time."""
+
+
 def install() -> None:
     nvidia_driver.CudaUtils, nvidia_driver.CudaLauncher = Utils, Launcher
+    real_target, real_cubin, real_hash = CudaDriver.get_current_target, CUDABackend.make_cubin, CUDABackend.hash
+
+    def get_current_target(driver: Any) -> VirtualTarget:
+        return VirtualTarget(**vars(real_target(driver)))
+
+    def make_cubin(backend: Any, *arguments: Any) -> bytes:
+        return b"" if isinstance(backend.target, VirtualTarget) else real_cubin(backend, *arguments)
+
+    def cache_key(backend: Any) -> str:  # Keeps kernels without a cubin apart from whole ones in Triton's cache.
+        return real_hash(backend) + ("-virtual" if isinstance(backend.target, VirtualTarget) else "")
+
+    CudaDriver.get_current_target, CUDABackend.make_cubin, CUDABackend.hash = get_current_target, make_cubin, cache_key

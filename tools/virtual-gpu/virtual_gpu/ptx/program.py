@@ -4,16 +4,15 @@ import ctypes
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from virtual_gpu import Fault
-from virtual_gpu.build import shared_library
+from virtual_gpu.build import machine_library
 from virtual_gpu.ordering import Access
 
 UNSIGNED, SIGNED, FLOAT, BFLOAT, TF32 = range(5)
@@ -59,8 +58,7 @@ class Instruction(ctypes.Structure):
 
 @cache
 def _machine() -> ctypes.CDLL:
-    flags = ["-O3", "-march=native", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-lm"]
-    library = ctypes.CDLL(shared_library("ptx", sorted(Path(__file__).parent.glob("*.[ch]")), flags))
+    library = ctypes.CDLL(machine_library())
     library.launch.restype, library.touched_runs.restype = c_char_p, ctypes.c_int64
     return library
 
@@ -144,7 +142,7 @@ def _statements(body: str, files: dict[str, str]) -> Iterator[Statement]:
 class Program:
     def __init__(self, name: str, ptx: str) -> None:
         self._name = name
-        head, body = re.findall(r"\.entry[^(]*\((.*?)\)[^{]*\{(.*?)\n\$L__func_end", ptx, re.DOTALL)[0]
+        head, body = re.findall(r"\.entry[^(]*\((.*?)\)[^{]*\{(.*?)// -- End function", ptx, re.DOTALL)[0]
         parameters = re.findall(r"\w+_param_\d+", head)
         self._parameter_count = len(parameters)
         # Shared memory, the stack and the parameters each have addresses from zero.
@@ -234,6 +232,17 @@ class Program:
             raise Fault(f"{self._name}: {problem.decode()}, at {where}")
         touched = (_touched(region, writes) for region in range(len(regions)) for writes in (False, True))
         return [access for access in touched if access]
+
+
+def set_switch(name: str, on: bool) -> None:
+    """One of the machine's `runs_backwards` and `counts_requests`."""
+    c_bool.in_dll(_machine(), name).value = on
+
+
+def requested_bytes() -> tuple[int, int]:
+    """What the last launch loaded from global memory and stored to it, under `counts_requests`."""
+    loaded, stored = (c_uint64 * 2).in_dll(_machine(), "requested_bytes")
+    return loaded, stored
 
 
 def _touched(region: int, writes: bool) -> Access | None:
