@@ -13,6 +13,7 @@ os.environ["YOLO_CONFIG_DIR"] = _config.name
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from tests.launches import VIRTUAL  # noqa: E402
 from yolo11_fast.ops import dispatch  # noqa: E402
 from yolo11_fast.verify.interpreter_fixes import fix_interpreter  # noqa: E402
 from yolo11_fast.verify.shapes_dataset import generate_dataset  # noqa: E402
@@ -27,10 +28,14 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (dispatch.INTERPRETING or not torch.cuda.is_available()):
-        pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("interpreter") and not dispatch.INTERPRETING:
-        pytest.skip("needs TRITON_INTERPRET=1")
+    for marker, is_met, need in (
+        ("gpu", not dispatch.INTERPRETING, "a CUDA device"),
+        ("real_gpu", not dispatch.INTERPRETING and not VIRTUAL, "a real GPU"),
+        ("virtual_gpu", VIRTUAL, "the virtual GPU"),
+        ("interpreter", dispatch.INTERPRETING, "TRITON_INTERPRET=1"),
+    ):
+        if item.get_closest_marker(marker) and not is_met:
+            pytest.skip(f"needs {need}")
 
 
 @pytest.fixture(autouse=True)

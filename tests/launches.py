@@ -1,0 +1,17 @@
+"""The virtual GPU's closer checks of Triton launches, for tests that also run elsewhere."""
+
+import os
+from contextlib import nullcontext
+
+from yolo11_fast.ops import dispatch
+
+VIRTUAL = "VIRTUAL_GPU" in os.environ and not dispatch.INTERPRETING
+
+
+def watch(*, reverse=False):
+    """On the virtual GPU, `virtual_gpu.watching.watch`. A test that reads the launches needs the mark `virtual_gpu`."""
+    if not VIRTUAL:
+        return nullcontext()
+    from virtual_gpu import watching  # Importing it loads the virtual runtime.
+
+    return watching.watch(reverse=reverse)
