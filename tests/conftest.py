@@ -1,5 +1,6 @@
 import os
 import tempfile
+from functools import cache
 
 import pytest
 import torch
@@ -61,6 +62,11 @@ def strict():
 
 
 @pytest.fixture(scope="session")
-def data(tmp_path_factory):
-    """The YAML file of a generated data set of 8 training and 4 validation images."""
-    return generate_dataset(tmp_path_factory.mktemp("shapes"), train=8, val=4, size=64)
+def data_for(tmp_path_factory):
+    """Gives, for a task, the `data=` of a generated set of 8 training and 4 validation images."""
+    return cache(lambda task: generate_dataset(tmp_path_factory.mktemp(task), task=task, train=8, val=4, size=64))
+
+
+@pytest.fixture(scope="session")
+def data(data_for):
+    return data_for("detect")
