@@ -1,9 +1,24 @@
+"""Kernels run on the GPU; without one on the virtual GPU; and in Triton's interpreter if that cannot be built."""
+
 import os
+import shutil
+import subprocess
 import tempfile
 from functools import cache
 
 import pytest
-import torch
+
+from virtual_gpu.install import start_in_this_process
+
+
+def has_real_gpu():  # PyTorch cannot be asked, since the virtual GPU must be loaded before it.
+    return shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
+
+
+if not ({"VIRTUAL_GPU", "TRITON_INTERPRET"} & os.environ.keys() or has_real_gpu()):
+    os.environ["VIRTUAL_GPU_OBSTACLE"] = start_in_this_process() or ""  # The workers of pytest-xdist inherit it.
+
+import torch  # noqa: E402
 
 # Triton and Ultralytics read these when they are first imported.
 if not torch.cuda.is_available():
@@ -28,6 +43,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_report_header():
+    return f"kernels run on: {'the interpreter' if dispatch.INTERPRETING else torch.cuda.get_device_name()}"
+
+
 def pytest_runtest_setup(item):
     for marker, is_met, need in (
         ("gpu", not dispatch.INTERPRETING, "a CUDA device"),
@@ -36,7 +55,7 @@ def pytest_runtest_setup(item):
         ("interpreter", dispatch.INTERPRETING, "TRITON_INTERPRET=1"),
     ):
         if item.get_closest_marker(marker) and not is_met:
-            pytest.skip(f"needs {need}")
+            pytest.skip(os.environ.get("VIRTUAL_GPU_OBSTACLE") or f"needs {need}")
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +70,7 @@ def clean_slate():
 
 @pytest.fixture(scope="session")
 def device():
-    """Where kernels run: the GPU, or the CPU through the interpreter."""
+    """Where kernels run: the GPU, real or virtual, or the CPU through the interpreter."""
     return torch.device("cpu" if dispatch.INTERPRETING else "cuda:0")
 
 

@@ -1,28 +1,49 @@
 """Every check, over the one table of cases."""
 
-import os
-import subprocess
-import sys
-from contextlib import nullcontext
+from contextlib import contextmanager
 
 import pytest
 import torch
 
+from tests.launches import watch
 from yolo11_fast.ops import dispatch
+from yolo11_fast.verify.candidates import check_candidates
 from yolo11_fast.verify.case import Case, differentiable, named_tensors, observe, output_gradient
-from yolo11_fast.verify.cases import all_cases
+from yolo11_fast.verify.cases import all_cases, first_of_each_op
 from yolo11_fast.verify.compare import check_case
+from yolo11_fast.verify.compilation import compile_case, faults
 from yolo11_fast.verify.graph_safety import forbid_host_sync
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
+from yolo11_kernels import choices
+from yolo11_kernels.launch import gpu_of
+
+SAMPLE = first_of_each_op(all_cases("tiny"))
+COMPILED = [case for case in all_cases() if case.compiled]
+# sm_90 has the targets, and sm_86 the least shared memory among the GPUs that must be fast.
+COMPILATIONS = [(case, target) for case in COMPILED for target in (90, 86)]
+COMPILATIONS += [(case, target) for case in first_of_each_op(COMPILED) for target in (75, 100, 120)]
 
 
-def rows(*tags):
-    return pytest.mark.parametrize("case", all_cases(*tags), ids=lambda case: case.id)
+def rows(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
 
 
 def rows_in_every_dtype(*tags):
-    pairs = [(case, dtype) for case in all_cases(*tags) for dtype in case.dtypes]
-    return pytest.mark.parametrize(("case", "dtype"), pairs, ids=[f"{case.id}-{dtype}" for case, dtype in pairs])
+    def row(case, dtype):
+        marks = [pytest.mark.sample] if case in SAMPLE and dtype == case.usual_dtype else []
+        return pytest.param(case, dtype, id=f"{case.id}-{dtype}", marks=marks)
+
+    pairs = [row(case, dtype) for case in all_cases(*tags) for dtype in case.dtypes]
+    return pytest.mark.parametrize(("case", "dtype"), pairs)
+
+
+@contextmanager
+def may_decline_below_sm_80(capability):
+    try:
+        yield
+    except dispatch.KernelUnavailableError as error:
+        if capability >= 80 or "sm_80" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 def assert_bit_equal(first, second):
@@ -31,16 +52,33 @@ def assert_bit_equal(first, second):
 
 @rows_in_every_dtype("tiny", "edge")
 def test_kernel_matches_twin_without_stray_access_or_races(case, dtype, device):
-    with watch_interpreter() if dispatch.INTERPRETING else nullcontext():
+    with watch(), may_decline_below_sm_80(gpu_of(torch.empty(0, device=device)).capability):
         check_case(case, dtype, device)
     assert dispatch.calls[case.op, dispatch.KERNEL]
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 @rows_in_every_dtype("model")
 def test_kernel_matches_twin_at_full_size(case, dtype, device):
     check_case(case, dtype, device)
     assert dispatch.calls[case.op, dispatch.KERNEL]
+
+
+@rows(SAMPLE)
+def test_kernel_matches_twin_under_a_sample_of_its_other_launch_configs(case, device):
+    """`yolo11-fast check --candidates` takes them all."""
+    with watch():
+        assert all(ratio <= 1 for ratio in check_candidates(case, case.usual_dtype, device, only_last=True))
+
+
+def test_a_wrong_launch_config_is_named_even_beneath_another_choice():
+    def doubled(x):
+        is_split = choices.choose("split", None, (), (False, True))
+        return x * (choices.choose("factor", None, (), (2, 2.0000001, 3)) if is_split else 2)
+
+    case = Case("double", "", "tiny", lambda dtype, device: {"x": torch.rand(4)}, doubled, lambda x: x * 2)
+    with pytest.raises(AssertionError, match=r"with split=True, factor=3$"):
+        list(check_candidates(case, torch.float32, "cpu"))
 
 
 def test_levels_of_one_input_are_judged_on_one_scale():
@@ -56,11 +94,11 @@ def test_levels_of_one_input_are_judged_on_one_scale():
         check_case(case, torch.float32, "cpu", weighted(1, 1e-4))
 
 
-@pytest.mark.interpreter
-@rows("tiny")
+@pytest.mark.virtual_gpu
+@rows(all_cases("tiny"))
 def test_launch_count(case, device, strict):
-    inputs = case.inputs(case.dtypes[0], device)
-    with watch_interpreter(races=False) as launches:
+    inputs = case.inputs(case.usual_dtype, device)
+    with watch() as launches:
         outputs = differentiable(case.fused(**inputs))
         forward = len(launches)
         torch.autograd.backward(outputs, [output_gradient(output) for output in outputs])
@@ -68,38 +106,38 @@ def test_launch_count(case, device, strict):
     assert bool(outputs) <= len(launches) - forward <= case.launches[1]
 
 
-@rows("tiny")
+@rows(all_cases("tiny"))
 def test_result_does_not_depend_on_the_order_of_programs(case, device, strict):
-    first = observe(case.fused, case.inputs(case.dtypes[0], device))
-    with watch_interpreter(races=False, reverse=True) if dispatch.INTERPRETING else nullcontext():
-        assert_bit_equal(observe(case.fused, case.inputs(case.dtypes[0], device)), first)
+    first = observe(case.fused, case.inputs(case.usual_dtype, device))
+    with watch(reverse=True):
+        assert_bit_equal(observe(case.fused, case.inputs(case.usual_dtype, device)), first)
 
 
-@rows("tiny")
+@rows(all_cases("tiny"))
 def test_no_host_read_and_the_same_operations_for_any_values(case, device, strict):
     assert not dispatch.device_obstacle(device)  # A GPU's trial launch belongs in neither trace.
     traces = []
     for seed in (0, 1):
-        inputs = case.inputs(case.dtypes[0], device, seed)
+        inputs = case.inputs(case.usual_dtype, device, seed)
         with forbid_host_sync() as trace:
             observe(case.fused, inputs)
         traces.append(trace)
     assert traces[0] == traces[1]
 
 
-@rows("tiny")
+@rows(all_cases("tiny"))
 def test_passes_through_torch_compile_whole(case, device):
     torch.compiler.reset()
     backend = "aot_eager" if dispatch.INTERPRETING else "inductor"
-    with watch_interpreter(races=False) if dispatch.INTERPRETING else nullcontext([None]) as launches:
-        check_case(case, case.dtypes[0], device, torch.compile(case.fused, fullgraph=True, backend=backend))
-    assert launches
+    with watch() as launches:
+        check_case(case, case.usual_dtype, device, torch.compile(case.fused, fullgraph=True, backend=backend))
+    assert launches != []
 
 
 @pytest.mark.gpu
-@rows("tiny")
+@rows(all_cases("tiny"))
 def test_replays_in_a_cuda_graph_on_new_values(case, device, strict):
-    dtype = case.dtypes[0]
+    dtype = case.usual_dtype
     expected = observe(case.fused, case.inputs(dtype, device, seed=1))
     static, graph = case.inputs(dtype, device), torch.cuda.CUDAGraph()
     gradients = [output_gradient(output) for output in differentiable(case.fused(**case.inputs(dtype, device)))]
@@ -115,10 +153,9 @@ def test_replays_in_a_cuda_graph_on_new_values(case, device, strict):
     assert_bit_equal(replayed, {name: expected[name] for name in replayed})
 
 
-@pytest.mark.parametrize("target", [75, 80, 86, 90, 100, 120])
-def test_compiles_for_every_gpu(target):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "yolo11_fast.verify.compilation", "--target", str(target)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "registers=" in result.stdout
+@pytest.mark.gpu  # Triton compiles nothing while it interprets.
+@pytest.mark.parametrize(("case", "target"), COMPILATIONS, ids=[f"{case.id}-sm_{sm}" for case, sm in COMPILATIONS])
+def test_compiles_without_faults(case, target):
+    """`python -m yolo11_fast.verify.compilation` takes every row for every target."""
+    with may_decline_below_sm_80(target):
+        assert faults(case, compile_case(case, case.usual_dtype, target), target) == []

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.launches import watch
 from yolo11_fast.ops import BatchNormState, batch_norm_act, batch_norm_act_pays, bias_act, dispatch
 from yolo11_fast.reference import batch_norm_act as reference
 from yolo11_fast.verify.case import Case, output_gradient
 from yolo11_fast.verify.cases.batch_norm_act import Layer, channel_slice, channels_last, cropped, nchw
 from yolo11_fast.verify.compare import check_case
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
 
 LAYOUTS = (channels_last, nchw, channel_slice, cropped)
 
@@ -142,7 +142,7 @@ def test_memory_passes(device, strict, monkeypatch, residual, passes):
     monkeypatch.setattr("yolo11_kernels.launch.assumed_gpu", dispatch.launch.Gpu(90, multiprocessors=1))
 
     def bytes_moved(batch):
-        with watch_interpreter(races=False) as launches:
+        with watch() as launches:
             result = batch_norm_act(**Layer((batch, 16, 40, 40), residual=residual)(torch.float16, device))
             result.backward(output_gradient(result))
         return sum(launch.bytes_loaded + launch.bytes_stored for launch in launches)
@@ -246,7 +246,7 @@ def test_ten_compilations_with_wide_loads_serve_every_layer():
     assert result.stdout.split() == ["10", "True"], result.stderr
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_offsets_past_32_bits(device, strict):
     buffer = torch.zeros(3, 1024, 1024, 1024, dtype=torch.float16, device=device).permute(0, 3, 1, 2)
     inputs = Layer((3, 8, 1024, 1024))(torch.float16, device)

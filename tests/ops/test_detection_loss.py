@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -8,6 +7,7 @@ from hypothesis import strategies as st
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.compiler import BaseBackend
 
+from tests.launches import watch
 from tests.support import OLDEST, assert_same, kernel_calls
 from yolo11_fast import nn, ops
 from yolo11_fast.integration.criterion.baseline import stock_loss
@@ -18,7 +18,6 @@ from yolo11_fast.reference.dfl_decode import joined
 from yolo11_fast.verify.case import observe
 from yolo11_fast.verify.compare import with_levels_joined
 from yolo11_fast.verify.head_logits import Head
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
 from yolo11_kernels.levels import describe_levels, describe_maps, shapes_of
 
 pytestmark = pytest.mark.usefixtures("strict")
@@ -215,7 +214,7 @@ def test_logits_that_are_not_finite(loss, part, value, device):
     logits = constant_logits(SMALL, 1, device)
     with torch.no_grad():
         logits[part][0][0, 2, 1, 1] = value
-    with watch_interpreter() if dispatch.INTERPRETING else nullcontext():
+    with watch():
         terms = loss(*logits, SMALL.strides, labels_of([(0, 2, 2, 2, 24, 24)], SMALL.size, device)).terms
         finite = all(gradient.isfinite().all() for gradient in gradients(terms.sum(), logits))
     assert finite == (value == -torch.inf or (part, value) == (1, torch.inf))
@@ -235,7 +234,7 @@ def test_a_bad_label_poisons_the_result_and_is_named(loss, column, value, cause,
     head = Head(1, (16, 16), 3, strides=(8,))
     logits, labels = head.logits(torch.float32, device), head.labels([2], device)
     labels[column][1] = value
-    with watch_interpreter() if dispatch.INTERPRETING else nullcontext():
+    with watch():
         result = loss(*logits, head.strides, labels)
         assert all(tensor.isnan().all() for tensor in (result.terms, *gradients(result.terms.sum(), logits)))
     with pytest.raises(ValueError, match=cause):
@@ -259,7 +258,7 @@ def test_bytes_grow_with_anchors_plus_covered_cells():
     def bytes_moved(side, count):
         head = Head(1, (side, side))
         labels = labels_of([(0, 0, 20, 20, 50, 50)] * count, head.size, "cpu")
-        with watch_interpreter(races=False) as launches:
+        with watch() as launches:
             ops.detection_loss(*head.logits(torch.float16, "cpu"), head.strides, labels).terms.sum().backward()
         return sum(launch.bytes_loaded + launch.bytes_stored for launch in launches)
 
@@ -327,7 +326,7 @@ def test_a_six_input_head_trains_both_branches_as_two_stock_losses_would(device)
         loss.check_labels()
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_20000_boxes_take_megabytes(device):
     head = Head(1, (1280, 1280))
     logits, labels = head.logits(torch.float16, device), head.labels([20000], device)

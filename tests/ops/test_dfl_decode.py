@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from ultralytics.nn.modules.block import DFL
 from ultralytics.utils.tal import dist2bbox, make_anchors
 
+from tests.launches import watch
 from tests.support import assert_same, kernel_calls
 from yolo11_fast import ops
 from yolo11_fast.reference import dfl_decode as reference
 from yolo11_fast.verify.case import observe
 from yolo11_fast.verify.head_logits import Head
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -84,7 +84,7 @@ def test_empty_batch(device):
 def test_moves_each_byte_once():
     head = Head(1, (64, 96))
     boxes, classes = head.logits(torch.float16, "cpu")
-    with watch_interpreter(races=False) as launches:
+    with watch() as launches:
         ops.dfl_decode(boxes, head.strides, classes)
     assert [(each.bytes_loaded, each.bytes_stored) for each in launches] == [(head.anchors * 288, head.anchors * 336)]
 
@@ -123,7 +123,7 @@ def test_unknown_format_is_named():
         ops.dfl_decode([LEVEL], (8,), box_format="yxyx")
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_offsets_past_two_to_the_31(device):
     logits = torch.randn(1, 64, 512, 512, device=device, dtype=torch.float16).repeat(130, 1, 1, 1)
     decoded = ops.dfl_decode([logits], [8])

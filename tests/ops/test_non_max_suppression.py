@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.ops import box_convert, nms
 
+from tests.launches import watch
 from tests.support import OLDEST, kernel_calls
 from yolo11_fast import ops
 from yolo11_fast.integration.inference.suppression import stock_non_max_suppression
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.graph_safety import forbid_host_sync
 from yolo11_fast.verify.head_logits import Head
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
 from yolo11_fast.verify.predictions import crowded_predictions
 
 CPU = torch.device("cpu")
@@ -215,7 +215,7 @@ def test_launches_are_the_same_for_any_batch_and_the_list_form_reads_once(strict
     reads, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(tensor.shape) or tolist(tensor))
     for batch in (1, 3):
-        with watch_interpreter(races=False) as launches:
+        with watch() as launches:
             ops.non_max_suppression(torch.rand(batch, 7, 9), multi_label=True, max_nms=10)
         assert [launch.name for launch in launches] == ["list_candidates", "refill_overflowed", "suppress"]
     assert reads == [(1,), (3,)]
@@ -235,7 +235,7 @@ def test_logits_give_what_decode_and_nms_give(device, strict):
 def test_logits_of_anchors_under_the_threshold_are_not_decoded(strict):
     head = Head(1, (128, 128), classes=2)
     boxes, scores = head.logits(torch.float32, CPU)
-    with watch_interpreter(races=False) as launches:
+    with watch() as launches:
         assert 0 < ops.detect_from_logits(boxes, scores, head.strides, conf_thres=0.8).counts < 20
     assert launches[-1].bytes_loaded < sum(level.nbytes for level in boxes) / 10
 
@@ -248,7 +248,7 @@ def test_no_image_is_dropped_however_long_it_takes():
     assert [len(image) for image in rows] == [10] * 4
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_every_image_of_a_huge_batch_is_done_in_little_memory(device, strict):
     prediction = crowded_predictions(32, 48384, 80, 80 * 48384, 0.001, device=device)
     torch.cuda.reset_peak_memory_stats(device)
@@ -260,7 +260,7 @@ def test_every_image_of_a_huge_batch_is_done_in_little_memory(device, strict):
         assert_equal(rows[-1:], ops.non_max_suppression(prediction[-1:], 0.001, 0.7, multi_label=True))
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_many_detections_equal_torchvision_in_every_run(device, strict):
     """Long lists, many tiles and many kept rows are where threads of one program could race."""
     prediction = crowded_predictions(2, 8400, 8, 30000, 0.001, device=device)

@@ -1,7 +1,6 @@
 """What the table of cases does not cover for `psa_attention`."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from ultralytics.nn.modules.block import Attention
 
+from tests.launches import watch
 from tests.ops.images import GRADIENT_LAYOUTS, LAYOUTS, far_apart
 from yolo11_fast.ops import BatchNormState, dispatch, psa_attention
 from yolo11_fast.reference import psa_attention as reference
@@ -19,7 +19,6 @@ from yolo11_fast.verify.case import Case, differentiable, observe, output_gradie
 from yolo11_fast.verify.cases.batch_norm_act import channel_slice, channels_last, nchw
 from yolo11_fast.verify.cases.psa_attention import PEERS, Block
 from yolo11_fast.verify.compare import check_case
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
 from yolo11_kernels import launch
 from yolo11_kernels.psa_attention.config import MERGE
 
@@ -36,7 +35,7 @@ def inputs_of(block, device, dtype=torch.float32):
 
 
 def check(make, device, dtype=torch.float32):
-    with watch_interpreter() if dispatch.INTERPRETING else nullcontext():
+    with watch():
         check_case(case_of(make), dtype, device)
 
 
@@ -252,7 +251,7 @@ def test_no_tensor_is_larger_than_qkv(device, strict, op):
     assert 0 < largest.elements <= inputs["qkv"].numel()
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_188_by_188_positions_take_linear_memory(device, strict):
     inputs = inputs_of(Block(1, 4, (188, 188)), device, torch.float16)
     torch.cuda.reset_peak_memory_stats(device)

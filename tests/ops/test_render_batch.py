@@ -1,16 +1,14 @@
 """`render_batch` against OpenCV, and on bad input. The table of cases compares it with its twin."""
 
-from contextlib import nullcontext
-
 import cv2
 import numpy as np
 import pytest
 import torch
 
-from yolo11_fast.ops import dispatch, render_batch
+from tests.launches import watch
+from yolo11_fast.ops import render_batch
 from yolo11_fast.reference import render_batch as reference
 from yolo11_fast.verify.cases.render_batch import make
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
 
 pytestmark = pytest.mark.usefixtures("strict")
 IDENTITY = np.eye(3)
@@ -97,7 +95,7 @@ def test_a_recipe_that_points_outside_the_pool_gives_grey_and_no_stray_read(devi
     inputs["tiles"][1, ..., 0] = len(inputs["pool"]) - 2
     inputs["layers"][2, :, :9] = torch.nan
     inputs["layers"][3, :, 6:9] = 0
-    with watch_interpreter() if dispatch.INTERPRETING else nullcontext(), np.errstate(all="ignore"):
+    with watch(), np.errstate(all="ignore"):
         images = render_batch(**inputs)
     assert (images == 114).all()
     assert torch.equal(images, reference.render_batch(**inputs))

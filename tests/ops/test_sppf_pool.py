@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ultralytics.nn.modules.block import SPPF
 
+from tests.launches import watch
 from tests.ops.images import GRADIENT_LAYOUTS, LAYOUTS, far_apart
 from yolo11_fast.ops import dispatch, sppf_pool
 from yolo11_fast.reference import sppf_pool as reference
 from yolo11_fast.verify.case import output_gradient
 from yolo11_fast.verify.cases.batch_norm_act import channel_slice, channels_last, nchw
 from yolo11_fast.verify.cases.sppf_pool import Pools
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
 
 
 def assert_same_as_pytorch(x, kernel_size=5, repeats=3, arrange=lambda gradient: gradient):
@@ -49,7 +49,7 @@ def test_matches_ultralytics(device, strict):
     )
 )
 def test_ties_go_where_pytorch_sends_them_for_any_shape_and_strides(device, pools):
-    with watch_interpreter() if dispatch.INTERPRETING else nullcontext():
+    with watch():
         assert_same_as_pytorch(**pools(torch.float32, device))
 
 

@@ -16,7 +16,7 @@ from yolo11_fast.bench.targets import TARGETS, targets_for
 from yolo11_fast.bench.worker import Job
 from yolo11_fast.integration.plan import SWAPS
 from yolo11_fast.verify.case import Case
-from yolo11_fast.verify.cases import all_cases
+from yolo11_fast.verify.cases import all_cases, first_of_each_op
 
 BOTH = (STOCK, OURS)
 OPTIMIZERS = ("AdamW", "MuSGD")
@@ -50,14 +50,11 @@ def _timed_cases(*, with_target: bool) -> list[Case]:
     return [case for case in all_cases("model") if bool(targets_for(Key("op", case.id, OURS))) == with_target]
 
 
-def _first_of_each_op() -> list[Case]:
+def _headline_cases() -> list[Case]:
     """The row that the op's first target is about, or else its first row."""
     cases = all_cases("model")
     aimed_at = [case for target in TARGETS for case in cases if target.applies_to(Key("op", case.id, OURS))]
-    firsts: dict[str, Case] = {}
-    for case in (*aimed_at, *cases):
-        firsts.setdefault(case.op, case)
-    return list(firsts.values())
+    return first_of_each_op((*aimed_at, *cases))
 
 
 def _eager_ops(scenario: Scenario, cases: Iterable[Case]) -> Iterator[Job]:
@@ -67,14 +64,14 @@ def _eager_ops(scenario: Scenario, cases: Iterable[Case]) -> Iterator[Job]:
 
 def _untuned_ops(scenario: Scenario) -> Iterator[Job]:
     yield from _eager_ops(scenario, _timed_cases(with_target=False))
-    for case, dtype in product(_first_of_each_op(), (torch.bfloat16, torch.float32)):
+    for case, dtype in product(_headline_cases(), (torch.bfloat16, torch.float32)):
         if dtype in case.dtypes and dtype != case.usual_dtype:
             yield from _op_jobs(scenario, case, BOTH, dtype)
 
 
 def _compiled_ops(scenario: Scenario) -> Iterator[Job]:
     """A twin that loops over its results in Python is no case for a compiler."""
-    wanted = [case for case in _first_of_each_op() if not case.discrete]
+    wanted = [case for case in _headline_cases() if not case.discrete]
     for case in all_cases("model"):
         targets = targets_for(Key("op", case.id, OURS))
         if case in wanted or any(re.fullmatch(target.against, COMPILED) for target in targets):
@@ -153,7 +150,7 @@ PARTS: dict[str, Callable[[Scenario], Iterable[Job]]] = {
     "check": lambda scenario: _checks("tiny", scenario),
     "step": lambda scenario: _steps([scenario], BOTH),
     "train": lambda scenario: whole_runs("train", scenario, BOTH),
-    "ops": lambda scenario: _eager_ops(scenario, _first_of_each_op()),
+    "ops": lambda scenario: _eager_ops(scenario, _headline_cases()),
     "inference": lambda scenario: _inference(scenario, BOTH),
     "check-edges": lambda scenario: _checks("edge", scenario),
     "compile": _compiled_runs,

@@ -103,7 +103,9 @@ def compile_case(case: Case, dtype: torch.dtype, target: int) -> list[Compiled]:
     return kernels
 
 
-def faults(case: Case, kernels: list[Compiled]) -> list[str]:
+def faults(case: Case, kernels: list[Compiled], target: int) -> list[str]:
+    if target < 80:  # Older GPUs need only be right.
+        return []
     found = [] if kernels else ["nothing was launched"]
     found += [f"{kernel.name} spills {kernel.spills} bytes" for kernel in kernels if kernel.spills]
     for feature in ("tensor_cores", "wide_loads"):
@@ -129,8 +131,7 @@ def main(text: str | None, targets: tuple[int, ...], dtype: str | None) -> None:
                 continue
             for kernel in kernels:
                 click.echo(f"{case.id} sm_{target}: {kernel}")
-            # Older GPUs need only be right.
-            for fault in faults(case, kernels) if target >= 80 else ():
+            for fault in faults(case, kernels, target):
                 click.echo(f"{case.id} sm_{target}: FAULT: {fault}")
                 failed = True
     raise SystemExit(failed)

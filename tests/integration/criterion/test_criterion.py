@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ultralytics.utils import loss as losses
 from ultralytics.utils import metrics, tal
 
+from tests.launches import watch
 from tests.support import OLDEST, assert_same, detection_model, kernel_calls, random_batch
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.criterion import first_batch, forms
@@ -18,7 +19,6 @@ from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.graph_safety import forbid_host_sync
 from yolo11_fast.verify.head_logits import Head
-from yolo11_fast.verify.interpreter_watch import watch_interpreter
 from yolo11_kernels import detection_loss as kernels
 
 pytestmark = pytest.mark.both_versions
@@ -86,7 +86,7 @@ def test_a_steady_call_is_static_and_at_most_ten_launches():
     criterion(levels(), random_batch((1, 0)))
     for counts in ((2, 0), (1, 1)):
         preds, batch = levels(), random_batch(counts)
-        with forbid_host_sync() as trace, watch_interpreter(races=False) as launches:
+        with forbid_host_sync() as trace, watch() as launches:
             loss = criterion(preds, batch)[0]
             torch.autograd.grad(loss, [leaf for leaf in tree_leaves(preds) if leaf.requires_grad], loss.detach())
         traces.append(trace)
