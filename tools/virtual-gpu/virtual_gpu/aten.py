@@ -128,7 +128,8 @@ class _Kernel:
         if changed and not any(map(Tensor.numel, changed)):
             return results  # Nothing is launched for empty tensors.
         accesses = _accesses(given, writes=False) + _accesses(changed, writes=True)
-        run = partial(_fill, compute, _map(_on_host, made), host_written, accesses)
+        may_skip = self.name not in COPIES or all(tensor.is_cuda for tensor in given)
+        run = partial(_fill, compute, _map(_on_host, made), host_written, accesses, may_skip)
         description = launches.described([*args, *kwargs.values()]), launches.described(results)
         launches.submit(launches.Launch(self.name, False, *description, run), launches.current_stream())
         if waits:
@@ -192,10 +193,10 @@ class _Kernel:
 
 
 def _fill(
-    compute: Callable[[], Any], made: list[Tensor | None], written: list[Tensor], accesses: list[Access]
+    compute: Callable[[], Any], made: list[Tensor | None], written: list[Tensor], accesses: list[Access], may_skip: bool
 ) -> list[Access]:
     changed = _tensors([made, written])
-    if launches.is_skipping and any(tensor.is_floating_point() for tensor in changed):
+    if launches.is_skipping and may_skip and any(tensor.is_floating_point() for tensor in changed):
         for tensor in changed:
             if tensor.nbytes <= launches.LARGEST_ZEROED_BYTES:
                 tensor.zero_()

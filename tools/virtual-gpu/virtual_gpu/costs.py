@@ -22,6 +22,7 @@ class Cost(NamedTuple):
     name: str
     bytes: int
     flops: int = 0
+    flops_depend_on_data: bool = False
 
     @property
     def modelled_seconds(self) -> float:
@@ -42,7 +43,8 @@ def costs_of(launch: Launch) -> Iterator[Cost]:
     elif launch.name == "convolution_backward":
         yield from _backward(*launch.arguments[:3], *launch.results)
     else:
-        yield Cost(TRITON if launch.is_triton else ATEN, launch.name, distinct_bytes(launch.arguments, launch.results))
+        family = TRITON if launch.is_triton else ATEN
+        yield Cost(family, launch.name, distinct_bytes(launch.arguments, launch.results), *launch.count_flops())
 
 
 def _forward(images: Layout, weight: Layout, bias: Layout | None, result: Layout) -> Iterator[Cost]:

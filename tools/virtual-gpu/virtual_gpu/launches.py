@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from virtual_gpu import Fault, runtime, stats
 from virtual_gpu.ordering import Access, History, Layout
+from virtual_gpu.ptx.flops import Flops
 
 
 class Launch(NamedTuple):
@@ -20,6 +21,7 @@ class Launch(NamedTuple):
     arguments: Sequence[Any]  # With a `Layout` in place of each tensor.
     results: Any
     run: Callable[[], Sequence[Access]]
+    count_flops: Callable[[], Flops] = Flops
 
 
 Log = list[tuple[Launch, bool]]  # With whether each came from a graph.
@@ -99,7 +101,8 @@ def logging(log: Log) -> Iterator[None]:
 def skipping() -> Iterator[None]:
     """Launches are made but floating-point results are not computed, so that a step of any size can be counted.
 
-    Small results are zeros, which lets code that compares norms or looks for overflow go on as usual.
+    Small results are zeros, which lets code that compares norms or looks for overflow go on as usual. Copies to
+    and from the host are made.
     """
     global is_skipping
     previous, is_skipping = is_skipping, True

@@ -16,6 +16,7 @@ from triton.runtime.cache import get_cache_manager
 
 from virtual_gpu import launches, runtime, watching
 from virtual_gpu.ordering import Access
+from virtual_gpu.ptx.flops import FlopCounter, Flops
 from virtual_gpu.ptx.program import Program
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -84,6 +85,13 @@ class Launcher:
         return Program(self._metadata.name, self._compiled("ptx"))
 
     @cached_property
+    def _flop_counter(self) -> FlopCounter:
+        return FlopCounter(self._program)
+
+    def _count_flops(self, grid: list[int], parameters: list[int]) -> Flops:
+        return self._flop_counter.count(grid, self._metadata.num_warps, parameters)
+
+    @cached_property
     def _makes_pointers(self) -> bool:
         """From integers, as a multi-tensor kernel does. It may then reach all device memory."""
         return "tt.int_to_ptr" in self._compiled("ttir")
@@ -102,7 +110,8 @@ class Launcher:
         if all(grid):
             integers = [description[index] for index, (kind, _) in enumerate(arguments) if kind[:2] in ("*i", "*u")]
             run = partial(self._run, grid, parameters, sorted(regions), description, integers)
-            launches.submit(launches.Launch(self._metadata.name, True, description, (), run), stream)
+            count_flops = partial(self._count_flops, grid, parameters)
+            launches.submit(launches.Launch(self._metadata.name, True, description, (), run, count_flops), stream)
         if exit_hook:
             exit_hook(hook_metadata)
 

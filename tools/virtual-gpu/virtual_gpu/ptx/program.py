@@ -57,14 +57,14 @@ class Instruction(ctypes.Structure):
 
 
 @cache
-def _machine() -> ctypes.CDLL:
+def machine() -> ctypes.CDLL:
     library = ctypes.CDLL(machine_library())
     library.launch.restype, library.touched_runs.restype = c_char_p, ctypes.c_int64
     return library
 
 
-def _function(name: str) -> int | None:
-    return ctypes.cast(getattr(_machine(), f"op_{name}", 0), c_void_p).value
+def function_of(name: str) -> int | None:
+    return ctypes.cast(getattr(machine(), f"op_{name}", 0), c_void_p).value
 
 
 def _type(word: str) -> Type | None:
@@ -95,7 +95,7 @@ def _function_name(name: str, words: list[str], types: list[Type]) -> str:
 def _decode(opcode: str) -> tuple[Instruction, bool]:
     """An instruction without operands, and whether its first operand is a result."""
     if opcode.startswith(NO_EFFECT):
-        return Instruction(_function("nothing")), False
+        return Instruction(function_of("nothing")), False
     for start, role in (("bra", BRANCH), ("bar.sync", BARRIER), ("barrier.sync", BARRIER), ("ret", EXIT)):
         if opcode.startswith(start):
             return Instruction(role=role), False
@@ -106,7 +106,7 @@ def _decode(opcode: str) -> tuple[Instruction, bool]:
     instruction = Instruction(role=ROLES.get(function, ARITHMETIC))
     if types:
         instruction.type, instruction.source = types[0], types[:2][-1]
-    modifier_names = (c_char_p.in_dll(_machine(), "modifier_names").value or b"").decode().split()
+    modifier_names = (c_char_p.in_dll(machine(), "modifier_names").value or b"").decode().split()
     for word in words:
         if word in modifier_names:
             instruction.modifiers |= 1 << modifier_names.index(word)
@@ -114,7 +114,7 @@ def _decode(opcode: str) -> tuple[Instruction, bool]:
             instruction.detail = COMPARISONS[word]
         elif not (_type(word) or IGNORED.fullmatch(word)):
             function = "unsupported"
-    instruction.execute = _function(function) or _function("unsupported")
+    instruction.execute = function_of(function) or function_of("unsupported")
     return instruction, name not in WITHOUT_RESULT
 
 
@@ -150,17 +150,17 @@ class Program:
         self._variables = set(re.findall(r"(?m)^\.(?:global|const) .*?(\w+)(?:\[\d*\])?(?: =.*)?;", ptx))
         self._registers = {name: number for number, name in enumerate(SPECIAL_REGISTERS + LAUNCH_REGISTERS)}
         self._constants = [(self._registers[name], 0) for name in LAUNCH_REGISTERS]
-        self._statements: list[Statement] = []
+        self.statements: list[Statement] = []
         self._labels: dict[str, int] = {}
         for statement in _statements(body, dict(re.findall(r'\.file\s+(\d+) "(?:.*/)?(.*?)"', ptx))):
             if statement.text.endswith(":"):
-                self._labels[statement.text[:-1]] = len(self._statements)
+                self._labels[statement.text[:-1]] = len(self.statements)
             else:
-                self._statements.append(statement)
-        self._statements.append(Statement("ret", ""))
-        self._instructions = (Instruction * len(self._statements))()
-        for index, statement in enumerate(self._statements):
-            self._instructions[index] = self._assemble(index, statement.text)
+                self.statements.append(statement)
+        self.statements.append(Statement("ret", ""))
+        self.instructions = (Instruction * len(self.statements))()
+        for index, statement in enumerate(self.statements):
+            self.instructions[index] = self._assemble(index, statement.text)
         self._constant_table = np.array(self._constants, np.uint64)
 
     def _register(self, name: str) -> int:
@@ -201,7 +201,7 @@ class Program:
         try:
             numbers = [self._register(name) for operand in operands for name in operand]
         except NotImplementedError:  # A fault only if it is reached, which the code of a failed assertion seldom is.
-            instruction.execute, instruction.role = _function("unsupported"), MEMORY
+            instruction.execute, instruction.role = function_of("unsupported"), MEMORY
             return instruction
         instruction.operands, instruction.count = (c_int * len(numbers))(*numbers), len(numbers)
         instruction.results = len(operands[0]) if has_result and operands else 0
@@ -213,8 +213,8 @@ class Program:
     ) -> list[Access]:
         """`regions` are the ranges of addresses that the kernel may touch. Returns what it did touch."""
         self._constant_table[: len(LAUNCH_REGISTERS), 1] = (*grid, 32 * warps)
-        problem = _machine().launch(
-            self._instructions,
+        problem = machine().launch(
+            self.instructions,
             len(self._registers),
             c_void_p(self._constant_table.ctypes.data),
             len(self._constant_table),
@@ -226,8 +226,8 @@ class Program:
             len(regions),
         )
         if problem:
-            indices = (c_int * 2).in_dll(_machine(), "fault_indices")
-            places = [self._statements[index] for index in indices if index >= 0]
+            indices = (c_int * 2).in_dll(machine(), "fault_indices")
+            places = [self.statements[index] for index in indices if index >= 0]
             where = " and ".join(f"{place.source_line} ({place.text[:80]})" for place in places)
             raise Fault(f"{self._name}: {problem.decode()}, at {where}")
         touched = (_touched(region, writes) for region in range(len(regions)) for writes in (False, True))
@@ -236,18 +236,18 @@ class Program:
 
 def set_switch(name: str, on: bool) -> None:
     """One of the machine's `runs_backwards` and `counts_requests`."""
-    c_bool.in_dll(_machine(), name).value = on
+    c_bool.in_dll(machine(), name).value = on
 
 
 def requested_bytes() -> tuple[int, int]:
     """What the last launch loaded from global memory and stored to it, under `counts_requests`."""
-    loaded, stored = (c_uint64 * 2).in_dll(_machine(), "requested_bytes")
+    loaded, stored = (c_uint64 * 2).in_dll(machine(), "requested_bytes")
     return loaded, stored
 
 
 def _touched(region: int, writes: bool) -> Access | None:
     address = c_void_p()
-    if not (count := _machine().touched_runs(region, writes, ctypes.byref(address))):
+    if not (count := machine().touched_runs(region, writes, ctypes.byref(address))):
         return None
     runs = np.frombuffer(ctypes.string_at(address, 16 * count), np.int64).reshape(-1, 2)
     return Access(int(runs[0, 0]), int(runs[-1, 1]), writes, lambda: runs)
