@@ -1,5 +1,6 @@
 """Kernels run on the GPU; without one on the virtual GPU; and in Triton's interpreter if that cannot be built."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -45,6 +46,10 @@ settings.load_profile("seeded")
 
 def pytest_report_header():
     return f"kernels run on: {'the interpreter' if dispatch.INTERPRETING else torch.cuda.get_device_name()}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Ultralytics collects after every epoch, and would walk all imported modules each time.
 
 
 def pytest_runtest_setup(item):
