@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 
@@ -71,6 +72,13 @@ def clean_slate():
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = True
     torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def visible_devices():
+    """Ultralytics hides the GPU from child processes once a run has `device="cpu"`."""
+    with patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

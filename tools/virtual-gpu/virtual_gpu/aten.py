@@ -25,7 +25,9 @@ LEFT_REAL = {
 ALSO_REPLACED = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
 COPIES = {"copy_", "_foreach_copy_"}
 INDEXING = {"index", "_index_put_impl_"}
+PLAIN = {int, float, bool, str, type(None), torch.dtype}
 
+_guards: Any = torch._C._dynamo.guards
 _libraries: list[torch.library.Library] = []
 
 
@@ -33,8 +35,8 @@ def _map(function: Callable[[Tensor], Any], value: Any, device: torch.device | N
     """Like `tree_map`, which would double the cost of a small op. Also moves a `device` argument."""
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, list | tuple):
-        items = [_map(function, each, device) for each in value]
+    if isinstance(value, (list, tuple)):
+        items = [each if type(each) in PLAIN else _map(function, each, device) for each in value]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
         return {key: _map(function, each, device) for key, each in value.items()}
@@ -43,14 +45,23 @@ def _map(function: Callable[[Tensor], Any], value: Any, device: torch.device | N
     return device if device and isinstance(value, torch.device) else value
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(*values: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    _map(found.append, value)
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            found += _tensors(*value)
+        elif type(value) not in PLAIN and isinstance(value, Tensor):
+            found.append(value)
     return found
 
 
-def _blank(like: Tensor, device: torch.device | str) -> Tensor:
+def _blank(like: Tensor, device: torch.device) -> Tensor:
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def _blank_on_device(like: Tensor) -> Tensor:
+    """Made past the dispatcher, which in deterministic mode would launch another kernel to fill it."""
+    return _guards._empty_strided_cuda(tuple(like.shape), like.stride(), like.dtype)
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -61,7 +72,7 @@ def _on_host(tensor: Tensor) -> Tensor:
         return _blank(tensor, CPU)
     storage = tensor.untyped_storage()
     memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    alias = _guards._empty_strided_cpu((0,), (1,), tensor.dtype)
     return alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
@@ -100,7 +111,7 @@ class _Kernel:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         capturing = torch._C._cuda_isCurrentStreamCapturing()
         args = self._with_numbers_as_tensors(args)
-        given, written = _tensors((args, kwargs)), self._written(args, kwargs)
+        given, written = _tensors(*args, *kwargs.values()), self._written(args, kwargs)
         self._check_devices(given, capturing)
         waits = self._waits(args, given)
         if waits and capturing:
@@ -122,7 +133,9 @@ class _Kernel:
 
         # Results that are not written arguments are made on the device, and filled when the launch runs.
         originals = {id(value): tensor for value, tensor in zip(written_values, written, strict=True)}
-        results = _map(lambda value: originals[id(value)] if id(value) in originals else _blank(value, "cuda"), values)
+        results = _map(
+            lambda value: originals[id(value)] if id(value) in originals else _blank_on_device(value), values
+        )
         made = [None if any(result is tensor for tensor in written) else result for result in _tensors(results)]
         changed = [*written, *(tensor for tensor in made if tensor is not None)]
         if changed and not any(map(Tensor.numel, changed)):
@@ -130,8 +143,11 @@ class _Kernel:
         accesses = _accesses(given, writes=False) + _accesses(changed, writes=True)
         may_skip = self.name not in COPIES or all(tensor.is_cuda for tensor in given)
         run = partial(_fill, compute, _map(_on_host, made), host_written, accesses, may_skip)
-        description = launches.described([*args, *kwargs.values()]), launches.described(results)
-        launches.submit(launches.Launch(self.name, False, *description, run), launches.current_stream())
+        is_read_later = capturing or launches.is_logging()
+        arguments, described = (
+            map(launches.described, ([*args, *kwargs.values()], results)) if is_read_later else ((), ())
+        )
+        launches.submit(launches.Launch(self.name, False, arguments, described, run), launches.current_stream())
         if waits:
             torch.cuda.current_stream().synchronize()
         return results
@@ -148,6 +164,8 @@ class _Kernel:
         )
 
     def _written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        if not (self.written_places or self.moves_statistics):
+            return []
         values = [args[index] if index < len(args) else kwargs.get(name) for index, name in self.written_places]
         return _tensors([values, args[3:5] if self.moves_statistics and args[5] else ()])
 

@@ -18,7 +18,7 @@ from virtual_gpu.ptx.flops import Flops
 class Launch(NamedTuple):
     name: str
     is_triton: bool
-    arguments: Sequence[Any]  # With a `Layout` in place of each tensor.
+    arguments: Sequence[Any]  # With a `Layout` in place of each tensor. Only graphs and logs need them.
     results: Any
     run: Callable[[], Sequence[Access]]
     count_flops: Callable[[], Flops] = Flops
@@ -38,6 +38,10 @@ _one_at_a_time = threading.RLock()
 
 def current_stream() -> int:
     return torch._C._cuda_getCurrentRawStream(0)
+
+
+def is_logging() -> bool:
+    return bool(_logs)
 
 
 def layouts_in(values: Any) -> Iterator[Layout]:
