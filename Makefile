@@ -1,18 +1,34 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q
 OLDEST := $(VENV)/ultralytics-8.3.0
 # The other test files import what 8.3.0 lacks.
 ON_BOTH = $(shell grep -rl --include='test_*.py' both_versions tests)
 
-.PHONY: run test lint
+.PHONY: run test test-suite test-samples test-interpreter test-oldest lint
 
 run: $(VENV)/installed
 	$(BIN)/yolo11-fast demo
 
-test: $(VENV)/installed $(OLDEST)/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -q -n 2 --dist worksteal -m both_versions $(ON_BOTH)
+test: test-suite test-samples test-oldest
+
+# On the GPU, or else on the virtual one.
+test-suite: $(VENV)/installed
+	$(PYTEST) -n 2 --dist worksteal
+
+# One row of each op on two older virtual GPUs, and in Triton's interpreter.
+test-samples: $(VENV)/installed
+	$(MAKE) -j 2 --output-sync test-sm_86 test-sm_75 test-interpreter
+
+test-sm_%:
+	VIRTUAL_GPU=sm_$* $(PYTEST) -m sample tests/test_cases.py
+
+test-interpreter:
+	TRITON_INTERPRET=1 $(PYTEST) -m "sample or interpreter"
+
+test-oldest: $(VENV)/installed $(OLDEST)/installed
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -n 2 --dist worksteal -m both_versions $(ON_BOTH)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections import Counter
 from functools import cache
 from unittest.mock import patch
 
@@ -17,7 +18,7 @@ def has_real_gpu():  # PyTorch cannot be asked, since the virtual GPU must be lo
     return shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
 
 
-if not ({"VIRTUAL_GPU", "TRITON_INTERPRET"} & os.environ.keys() or has_real_gpu()):
+if "TRITON_INTERPRET" not in os.environ and ("VIRTUAL_GPU" in os.environ or not has_real_gpu()):
     os.environ["VIRTUAL_GPU_OBSTACLE"] = start_in_this_process() or ""  # The workers of pytest-xdist inherit it.
 
 import torch  # noqa: E402
@@ -53,6 +54,10 @@ def pytest_collection_finish():
     gc.freeze()  # Ultralytics collects after every epoch, and would walk all imported modules each time.
 
 
+def skip_for_want_of(need):
+    pytest.skip(os.environ.get("VIRTUAL_GPU_OBSTACLE") or f"needs {need}")
+
+
 def pytest_runtest_setup(item):
     for marker, is_met, need in (
         ("gpu", not dispatch.INTERPRETING, "a CUDA device"),
@@ -61,7 +66,7 @@ def pytest_runtest_setup(item):
         ("interpreter", dispatch.INTERPRETING, "TRITON_INTERPRET=1"),
     ):
         if item.get_closest_marker(marker) and not is_met:
-            pytest.skip(os.environ.get("VIRTUAL_GPU_OBSTACLE") or f"needs {need}")
+            skip_for_want_of(need)
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +90,27 @@ def visible_devices():
 def device():
     """Where kernels run: the GPU, real or virtual, or the CPU through the interpreter."""
     return torch.device("cpu" if dispatch.INTERPRETING else "cuda:0")
+
+
+@pytest.fixture
+def place(device):
+    """The device of a test that needs CUDA graphs."""
+    if device.type != "cuda":
+        skip_for_want_of("a CUDA device")
+    return device
+
+
+@pytest.fixture
+def counts(place, monkeypatch):
+    """How many "captures" and "replays" of CUDA graphs there have been."""
+    counted = Counter()
+
+    def counting(name, method):
+        return lambda graph: (method(graph), counted.update([name]))[0]
+
+    for name, method in (("captures", "capture_end"), ("replays", "replay")):
+        monkeypatch.setattr(torch.cuda.CUDAGraph, method, counting(name, getattr(torch.cuda.CUDAGraph, method)))
+    return counted
 
 
 @pytest.fixture

@@ -41,6 +41,14 @@ def test_wheel_trains_and_checks_outside_the_checkout(tmp_path, data, pytestconf
     where = python("-c", "import yolo11_fast, yolo11_kernels; print(yolo11_fast, yolo11_kernels)", **outside)
     assert where.count(str(site)) == 2
     command = site / "bin" / "yolo11-fast"
-    options = [f"model={SMALL}", f"data={data}", f"project={tmp_path}", "epochs=1", "imgsz=64", "plots=False"]
+    options = [
+        f"model={SMALL}",
+        f"data={data}",
+        f"project={tmp_path}",
+        "epochs=1",
+        "imgsz=64",
+        "plots=False",
+        "amp=False",
+    ]
     assert "psa_attention" in python(command, "train", *options, **outside)
     assert "dfl_decode" in python(command, "check", "--match", "dfl_decode", **outside)

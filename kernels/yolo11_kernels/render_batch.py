@@ -20,7 +20,7 @@ import torch
 import triton
 import triton.language as tl
 
-from yolo11_kernels.launch import INTERPRETING, cdiv, on_device_of
+from yolo11_kernels.launch import cdiv, on_device_of
 from yolo11_kernels.rounding import rounded_product
 
 MAX_BATCH = 65535  # The grid's second axis.
@@ -29,11 +29,8 @@ GREY = tl.constexpr(114)
 NOWHERE = tl.constexpr(-(2**31))
 # Coordinates past this, and NaN, are outside every canvas; int32 holds those within it.
 FAR = tl.constexpr(4194304.0)
-
-
-def _patch_shape() -> tuple[int, int]:
-    """Rows and columns. A warp writes a run of a row, and under any rotation the patch reads few cache lines."""
-    return (64, 64) if INTERPRETING else (16, 32)
+# Rows and columns. A warp writes a run of a row, and under any rotation the patch reads few cache lines.
+PATCH_SHAPE = (16, 32)
 
 
 @triton.jit
@@ -212,7 +209,7 @@ def render(
 ) -> None:
     """Fill `images`. The other tensors are contiguous."""
     batch, channels, height, width = images.shape
-    rows, columns = _patch_shape()
+    rows, columns = PATCH_SHAPE
     with on_device_of(images):
         _render[cdiv(height, rows) * cdiv(width, columns), batch, cdiv(channels, 3)](
             pool,

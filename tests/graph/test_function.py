@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.graph.stand_in import RecordedPool
 from yolo11_fast.graph import ReplayedFunction
+from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.graph.replayer import REPLAYS_TO_PAY_OFF
 
 
@@ -105,12 +105,12 @@ def test_a_module_that_counts_its_calls_runs_uncaptured_and_sees_no_extra_call(p
     assert "every call changes" in function.reason
 
 
-def test_arguments_that_no_graph_can_take(counts):
+def test_arguments_that_no_graph_can_take(place, counts):
     function = ReplayedFunction(lambda values, other: values + 1)
-    assert repeat(function, torch.zeros(1), object()).item() == 1
+    assert repeat(function, torch.zeros(1, device=place), object()).item() == 1
     assert "[1] is neither" in function.reason
-    assert repeat(function, torch.zeros(1), torch.zeros(1, device="meta")).item() == 1
-    assert "both cpu and meta" in function.reason
+    assert repeat(function, torch.zeros(1, device=place), torch.zeros(1, device="meta")).item() == 1
+    assert "both cuda:0 and meta" in function.reason
     assert not counts["captures"]
 
 
@@ -120,40 +120,40 @@ def test_without_a_gpu_it_only_calls():
     assert "NVIDIA GPU" in function.reason
 
 
-def test_graphs_are_limited_and_make_way_when_they_fall_out_of_use(counts):
+def test_graphs_are_limited_and_make_way_when_they_fall_out_of_use(place, counts):
     function = ReplayedFunction(torch.exp, max_graphs=2)
     for size in (9, 8, 7):
-        repeat(function, torch.zeros(size), times=5)
+        repeat(function, torch.zeros(size, device=place), times=5)
     assert counts["captures"] == 2
     assert "already graphs for 2" in function.reason
-    repeat(function, torch.zeros(7), times=2 * REPLAYS_TO_PAY_OFF + 5)
+    repeat(function, torch.zeros(7, device=place), times=2 * REPLAYS_TO_PAY_OFF + 5)
     assert (counts["captures"], function.reason, len(function._graphs)) == (3, None, 1)
 
 
-def test_a_larger_shape_starts_a_new_pool(counts):
+def test_a_larger_shape_starts_a_new_pool(place, counts):
     function = ReplayedFunction(torch.exp)
     for size in (7, 8, 9):
-        repeat(function, torch.zeros(size), times=5)
+        repeat(function, torch.zeros(size, device=place), times=5)
         assert (function.reason, len(function._graphs)) == (None, 1)
 
 
-def test_graphs_make_way_for_a_call_that_needs_their_memory(counts, monkeypatch):
+def test_graphs_make_way_for_a_call_that_needs_their_memory(place, counts, monkeypatch):
     function = ReplayedFunction(torch.exp)
-    repeat(function, torch.zeros(1000))
-    monkeypatch.setattr(RecordedPool, "spare", 4000)
-    function(torch.zeros(10))
+    repeat(function, torch.zeros(1000, device=place))
+    monkeypatch.setattr(CudaPool, "spare_bytes", lambda pool: pool.reserved_bytes)
+    function(torch.zeros(10, device=place))
     assert function._graphs
-    function(torch.zeros(900))
+    function(torch.zeros(900, device=place))
     assert not function._graphs
     assert "needed their memory" in function.reason
 
 
-def test_captures_that_do_not_pay_off_become_rare(counts):
+def test_captures_that_do_not_pay_off_become_rare(place, counts):
     module = nn.LeakyReLU()
     function = ReplayedFunction(module, module=module)
     for step in range(300):
         module.negative_slope = float(step // 5)
-        assert function(-torch.ones(1)).item() == -(step // 5)
+        assert function(-torch.ones(1, device=place)).item() == -(step // 5)
     assert 1 <= counts["captures"] <= 5
 
 

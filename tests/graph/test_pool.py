@@ -1,53 +1,49 @@
-"""The order of `CudaPool`'s calls, against a mock of CUDA. The tests marked `gpu` show what they do."""
+"""`CudaPool` on real captures."""
 
 import gc
-from unittest.mock import MagicMock, create_autospec
 
 import pytest
 import torch
 
-from yolo11_fast.graph import pool
 from yolo11_fast.graph.pool import CudaPool
 
-
-@pytest.fixture
-def cuda(monkeypatch):
-    mock = MagicMock()
-    mock.attach_mock(create_autospec(torch.cuda.CUDAGraph, instance=True), "graph")
-    mock.CUDAGraph.side_effect = lambda: mock.graph
-    mock.Stream.side_effect = ["first", "first", "second"]
-    mock.memory_reserved.side_effect = [100, 400, 1000]
-    mock.memory_allocated.return_value, mock.mem_get_info.return_value = 200, (50, 2000)
-    for manager in (mock.device, mock.stream):
-        manager.return_value.__exit__.return_value = False
-    monkeypatch.setattr(torch, "cuda", mock)
-    monkeypatch.setattr(pool, "_live_pools", set())
-    monkeypatch.setattr(pool, "_broken_graphs", [])
-    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
-        monkeypatch.setattr(torch._C, name, getattr(mock, name), raising=False)
-    return mock
+MIB = 2**20
 
 
-def graph_calls(cuda):
-    return [name.removeprefix("graph.") for name, *_ in cuda.mock_calls if name.startswith(("graph.", "_cuda"))]
+def test_capture_has_no_effect_and_replay_keeps_constants_and_addresses(place):
+    total, options = torch.ones(2, device=place), {"step": 1.0, "factor": torch.full((2,), 2.0, device=place)}
+    first_factor = options["factor"]
+    replay, result = CudaPool(place).capture(lambda: total.add_(options["step"]) * options["factor"])
+    assert total.tolist() == [1, 1]
+    options.update(step=10.0, factor=torch.zeros(2, device=place))
+    first_factor.fill_(3)
+    replay()
+    assert (total.tolist(), result.tolist()) == ([2, 2], [6, 6])
 
 
-def test_captures_on_a_stream_of_its_own_and_counts_its_memory(cuda):
-    pools = [CudaPool(torch.device("cpu")) for _ in range(2)]
-    assert pools[1].capture(gc.isenabled) == (cuda.graph.replay, False)
-    cuda.stream.assert_called_once_with("second")
-    cuda.graph.capture_begin.assert_called_once_with(pool=cuda.graph_pool_handle(), capture_error_mode="thread_local")
-    assert (pools[1].reserved_bytes, pools[1].spare_bytes(), gc.isenabled()) == (300, 550, True)
+def test_captures_on_a_stream_of_its_own_without_collections_and_counts_its_memory(place):
+    def observe():
+        return torch.cuda.current_stream(), gc.isenabled(), torch.zeros(16 * MIB, dtype=torch.uint8, device=place)
+
+    pools = [CudaPool(place) for _ in range(2)]
+    streams, collecting, _ = zip(*[pool.capture(observe)[1] for pool in pools], strict=True)
+    assert len({*streams, torch.cuda.current_stream()}) == 3
+    assert not any(collecting) and gc.isenabled()
+    assert 16 * MIB <= pools[1].reserved_bytes <= 20 * MIB
+    assert pools[1].spare_bytes() >= torch.cuda.mem_get_info(place)[0]
 
 
-@pytest.mark.parametrize("cleans_up_itself", [False, True])
-def test_a_broken_capture_is_wound_up_and_the_first_error_is_kept(cuda, cleans_up_itself):
-    cuda.graph.capture_end.side_effect = [RuntimeError("a previous error during capture"), None]
-    cuda._cuda_endAllocateToPool.side_effect = RuntimeError("not recording") if cleans_up_itself else None
+def test_a_broken_capture_is_wound_up_and_the_first_error_is_kept(place):
+    def break_and_raise():
+        with pytest.raises(RuntimeError, match="captur"):
+            torch.ones(1, device=place).item()
+        return 1 / 0
+
+    stream = torch.cuda.current_stream()
     with pytest.raises(ZeroDivisionError):
-        CudaPool(torch.device("cpu")).capture(lambda: 1 / 0)
-    released = [] if cleans_up_itself else ["_cuda_releasePool"]
-    whole = ["capture_begin", "capture_end"]
-    assert graph_calls(cuda) == [*whole, "reset", "_cuda_endAllocateToPool", *released, *whole]
-    cuda.stream.return_value.__exit__.assert_called_once()
-    assert gc.isenabled()
+        CudaPool(place).capture(break_and_raise)
+    assert gc.isenabled() and torch.cuda.current_stream() == stream
+    assert torch.rand(4, device=place).isfinite().all()
+    replay, result = CudaPool(place).capture(lambda: torch.full((1,), 3, device=place))
+    replay()
+    assert result.item() == 3

@@ -8,9 +8,10 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.graph.stand_in import RecordedPool
 from yolo11_fast.graph import CapturedStep
+from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.graph.step import LEAST_CAPACITY
 
 
@@ -77,12 +78,17 @@ def test_follows_the_uncaptured_run_and_leaves_no_trace(place, autocast):
     assert pair.ours.stem[1].num_batches_tracked == 8
 
 
-def test_weights_are_cast_together(counts):
-    pair = Pair(torch.device("cpu"), autocast=torch.bfloat16)
+@pytest.mark.virtual_gpu
+def test_weights_are_cast_together(place):
+    from virtual_gpu.launches import logging
+
+    pair, log = Pair(place, autocast=torch.bfloat16), []
     pair.train(3)
-    commands = [command for graph in pair.step._pool.graphs for command, *_ in graph.commands]
-    assert commands.count(torch.ops.aten._foreach_copy_.default) == 3  # Weights; their gradients; BatchNorm's.
-    assert commands.count(torch.ops.aten._to_copy.default) == 3  # The images; the logits, both ways.
+    with logging(log):
+        pair.train(1)
+    replayed = [launch.name for launch, is_replayed in log if is_replayed]
+    assert replayed.count("_foreach_copy_") == 3  # Weights; their gradients; BatchNorm's.
+    assert replayed.count("copy_") == 3  # The images; the logits, both ways.
 
 
 def test_results_and_gradients_outlive_the_next_replay(place):
@@ -113,11 +119,11 @@ def test_an_odd_shape_runs_uncaptured_and_recurring_ones_share_a_pool(place):
     assert [pair.train(1, size=size) for size in (8, 6, 6, 8)] == [[True]] * 4
 
 
-def test_twenty_sizes_in_any_order_settle_without_many_wasted_captures(counts):
-    layer, sizes = nn.Linear(1, 1), random.Random(0)
+def test_twenty_sizes_in_any_order_settle_without_many_wasted_captures(place, counts):
+    layer, sizes = nn.Linear(1, 1).to(place), random.Random(0)
     step, replayed = CapturedStep(layer, layer), []
     for _ in range(600):
-        step(torch.ones(sizes.randint(10, 30), 1)).sum().backward()
+        step(torch.ones(sizes.randint(10, 30), 1, device=place)).sum().backward()
         replayed.append(step.reason is None)
     assert all(replayed[-100:])
     assert counts["captures"] / 2 < 2 * 21  # A capture of each pass, less than twice for each size.
@@ -285,19 +291,24 @@ def test_a_loss_that_counts_padding_is_caught(place):
 @pytest.mark.parametrize(
     ("skipped", "part"), [("copy_", "outputs"), ("add_", "statistics"), ("_foreach_copy_", "gradients")]
 )
-def test_a_faulty_graph_is_caught_before_it_trains(counts, monkeypatch, skipped, part):
-    capture = RecordedPool.capture
+def test_a_faulty_graph_is_caught_before_it_trains(place, monkeypatch, skipped, part):
+    capture = CudaPool.capture
+
+    class Skipping(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.__name__.startswith(skipped):
+                return args[0] if op._schema.returns else None
+            return op(*args, **(kwargs or {}))
 
     def capture_with_a_fault(pool, function):
-        result = capture(pool, function)
-        graph = pool.graphs[-1]
+        with Skipping():
+            result = capture(pool, function)
         if skipped == "copy_":  # It holds on to the batch that it was captured on.
             monkeypatch.setattr("yolo11_fast.graph.arguments.StaticArguments.load", lambda *_: None)
-        graph.commands = [command for command in graph.commands if not command[0].__name__.startswith(skipped)]
         return result
 
-    monkeypatch.setattr(RecordedPool, "capture", capture_with_a_fault)
-    pair = Pair(torch.device("cpu"))
+    monkeypatch.setattr(CudaPool, "capture", capture_with_a_fault)
+    pair = Pair(place)
     assert not any(pair.train(5))
     assert pair.step.failed
     assert pair.step.reason.endswith(part)
@@ -305,8 +316,8 @@ def test_a_faulty_graph_is_caught_before_it_trains(counts, monkeypatch, skipped,
 
 @pytest.mark.parametrize("failing", [0, 1], ids=["forward", "backward"])
 @pytest.mark.parametrize("error", [RuntimeError("stream capture invalidated"), torch.OutOfMemoryError("out of memory")])
-def test_a_failed_capture_ends_in_correct_uncaptured_steps(counts, monkeypatch, failing, error):
-    capture = RecordedPool.capture
+def test_a_failed_capture_ends_in_correct_uncaptured_steps(place, counts, monkeypatch, failing, error):
+    capture = CudaPool.capture
 
     def capture_and_fail(pool, function):
         result = capture(pool, function)
@@ -314,8 +325,8 @@ def test_a_failed_capture_ends_in_correct_uncaptured_steps(counts, monkeypatch, 
             raise error
         return result
 
-    monkeypatch.setattr(RecordedPool, "capture", capture_and_fail)
-    pair = Pair(torch.device("cpu"))
+    monkeypatch.setattr(CudaPool, "capture", capture_and_fail)
+    pair = Pair(place)
     assert not any(pair.train(5))
     assert str(error) in pair.step.reason
     assert pair.train(5)[-1] == isinstance(error, torch.OutOfMemoryError)
@@ -331,9 +342,9 @@ def test_a_batch_that_is_not_finite_puts_the_check_off(place):
     assert pair.train(6)[-1]
 
 
-def test_no_graph_where_the_optimizer_would_not_fit(counts, monkeypatch):
-    monkeypatch.setattr(RecordedPool, "spare", 100)
-    pair = Pair(torch.device("cpu"))
+def test_no_graph_where_the_optimizer_would_not_fit(place, monkeypatch):
+    monkeypatch.setattr(CudaPool, "spare_bytes", lambda _: 100)
+    pair = Pair(place)
     assert not any(pair.train(4))
     assert "too little memory" in pair.step.reason
 

@@ -25,10 +25,10 @@ GRADIENT_LAYOUTS = (nchw, cropped, expanded)
 
 
 def far_apart(values):
-    """With 2³⁰ elements from one image to the next. On the CPU only the pages that hold them take memory."""
+    """With 2³⁰ elements from one image to the next. Without a real GPU, only the pages that hold them take memory."""
     elements = (len(values) - 1) * 2**30 + values[0].numel()
     if values.is_cuda:
-        memory = values.new_empty(elements)
+        memory = values.new_empty(0).set_(torch.UntypedStorage(elements * values.element_size(), device=values.device))
     else:
         memory = torch.frombuffer(mmap.mmap(-1, elements * values.element_size()), dtype=values.dtype)
     return memory.as_strided(values.shape, (2**30, *values[0].contiguous().stride())).copy_(values.detach())

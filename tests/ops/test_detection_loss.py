@@ -253,13 +253,13 @@ def test_no_labels_still_give_every_logit_a_gradient(loss, batch, device):
     torch.testing.assert_close(of_classes, 0.5 * joined(logits[1]).sigmoid())
 
 
-@pytest.mark.interpreter
+@pytest.mark.virtual_gpu
 def test_bytes_grow_with_anchors_plus_covered_cells():
     def bytes_moved(side, count):
         head = Head(1, (side, side))
-        labels = labels_of([(0, 0, 20, 20, 50, 50)] * count, head.size, "cpu")
+        labels = labels_of([(0, 0, 20, 20, 50, 50)] * count, head.size, "cuda")
         with watch() as launches:
-            ops.detection_loss(*head.logits(torch.float16, "cpu"), head.strides, labels).terms.sum().backward()
+            ops.detection_loss(*head.logits(torch.float16, "cuda"), head.strides, labels).terms.sum().backward()
         return sum(launch.bytes_loaded + launch.bytes_stored for launch in launches)
 
     few = bytes_moved(128, 2)

@@ -80,10 +80,10 @@ def test_empty_batch(device):
     assert boxes[0].grad.shape == boxes[0].shape
 
 
-@pytest.mark.interpreter
+@pytest.mark.virtual_gpu
 def test_moves_each_byte_once():
     head = Head(1, (64, 96))
-    boxes, classes = head.logits(torch.float16, "cpu")
+    boxes, classes = head.logits(torch.float16, "cuda")
     with watch() as launches:
         ops.dfl_decode(boxes, head.strides, classes)
     assert [(each.bytes_loaded, each.bytes_stored) for each in launches] == [(head.anchors * 288, head.anchors * 336)]

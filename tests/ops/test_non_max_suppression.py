@@ -210,13 +210,13 @@ def test_bad_arguments_are_named(arguments, error, message):
         ops.non_max_suppression(**{"prediction": torch.rand(1, 6, 5)} | arguments)
 
 
-@pytest.mark.interpreter
+@pytest.mark.virtual_gpu
 def test_launches_are_the_same_for_any_batch_and_the_list_form_reads_once(strict, monkeypatch):
     reads, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(tensor.shape) or tolist(tensor))
     for batch in (1, 3):
         with watch() as launches:
-            ops.non_max_suppression(torch.rand(batch, 7, 9), multi_label=True, max_nms=10)
+            ops.non_max_suppression(torch.rand(batch, 7, 9).cuda(), multi_label=True, max_nms=10)
         assert [launch.name for launch in launches] == ["list_candidates", "refill_overflowed", "suppress"]
     assert reads == [(1,), (3,)]
 
@@ -231,10 +231,10 @@ def test_logits_give_what_decode_and_nms_give(device, strict):
     assert got.counts.min() > 10 and kernel_calls("detect_from_logits")
 
 
-@pytest.mark.interpreter
+@pytest.mark.virtual_gpu
 def test_logits_of_anchors_under_the_threshold_are_not_decoded(strict):
     head = Head(1, (128, 128), classes=2)
-    boxes, scores = head.logits(torch.float32, CPU)
+    boxes, scores = head.logits(torch.float32, "cuda")
     with watch() as launches:
         assert 0 < ops.detect_from_logits(boxes, scores, head.strides, conf_thres=0.8).counts < 20
     assert launches[-1].bytes_loaded < sum(level.nbytes for level in boxes) / 10

@@ -1,4 +1,4 @@
-"""Capture and replay on CUDA. All else in this package is bookkeeping, which runs on any device that has a pool."""
+"""Capture and replay on CUDA. All else in this package is bookkeeping."""
 
 import gc
 from collections.abc import Callable
@@ -92,12 +92,9 @@ class CudaPool:
             raise
 
 
-POOLS: dict[str, type[CudaPool]] = {"cuda": CudaPool}
-
-
 def device_obstacle(device: torch.device) -> str | None:
     """Why nothing can be captured on `device` right now, or None."""
-    if device.type not in POOLS or torch.version.hip:
+    if device.type != "cuda" or torch.version.hip:
         return f"the tensors are on {device.type}, and graphs need an NVIDIA GPU"
     if torch.jit.is_tracing() or torch.compiler.is_compiling():
         return "the call is being traced or compiled"
@@ -105,6 +102,6 @@ def device_obstacle(device: torch.device) -> str | None:
         return "autograd's anomaly detection is on"
     if is_capturing(device):
         return "the call is part of another CUDA graph"
-    if device.type == "cuda" and torch.cuda.get_allocator_backend() != "native":
+    if torch.cuda.get_allocator_backend() != "native":
         return "graphs need PyTorch's native allocator"
     return None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from yolo11_fast.graph.arguments import Call
-from yolo11_fast.graph.pool import POOLS, CudaPool
+from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.graph.rehearsal import NotCapturableError
 from yolo11_fast.guard.watch import ModuleWatch
 
@@ -149,7 +149,7 @@ class Replayer(ABC, Generic[Graph]):
         return None
 
     def _add_graph(self, call: Call, signature: Hashable) -> Graph | None:
-        pool = self._pool or POOLS[call.device.type](call.device)
+        pool = self._pool or CudaPool(call.device)
         graph = self._capture(call, pool)
         if graph is not None:
             if self._pool is None:

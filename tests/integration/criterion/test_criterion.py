@@ -80,12 +80,12 @@ def test_kernels_give_stock_results(form, device):
     assert kernel_calls("detection_loss") == 2  # One is the check of the first batch.
 
 
-@pytest.mark.interpreter
-def test_a_steady_call_is_static_and_at_most_ten_launches():
-    criterion, traces = swapped(Detection(model_of())), []
-    criterion(levels(), random_batch((1, 0)))
+@pytest.mark.virtual_gpu
+def test_a_steady_call_is_static_and_at_most_ten_launches(device):
+    criterion, traces = swapped(Detection(model_of(device=device))), []
+    criterion(levels(device=device), random_batch((1, 0), device=device))
     for counts in ((2, 0), (1, 1)):
-        preds, batch = levels(), random_batch(counts)
+        preds, batch = levels(device=device), random_batch(counts, device=device)
         with forbid_host_sync() as trace, watch() as launches:
             loss = criterion(preds, batch)[0]
             torch.autograd.grad(loss, [leaf for leaf in tree_leaves(preds) if leaf.requires_grad], loss.detach())

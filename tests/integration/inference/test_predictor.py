@@ -11,7 +11,6 @@ from ultralytics.engine.exporter import Exporter
 from ultralytics.models import yolo
 from ultralytics.models.yolo.detect import DetectionPredictor, predict
 
-from tests.graph.stand_in import recorded_graphs
 from tests.integration.inference.support import assert_equal, device_argument, network
 from tests.support import OLDEST, kernel_calls
 from yolo11_fast import ops
@@ -58,8 +57,8 @@ def pair(device, tmp_path):
 
 
 @pytest.fixture
-def graphs():
-    with recorded_graphs(), dispatch.twins():
+def graphs(place):
+    with dispatch.twins():
         yield
 
 
@@ -263,9 +262,7 @@ class Unseen(torch.nn.Module):
     """Stands for an extension that launches on a stream of its own, where a capture does not look."""
 
     def forward(self, x):
-        with torch.utils._python_dispatch._disable_current_modes():
-            x.mul_(3)
-        return x
+        return x if torch.cuda.is_current_stream_capturing() else x * 3
 
 
 def test_graphs_are_freed_with_the_predictor_and_can_be_declined(pair, graphs):

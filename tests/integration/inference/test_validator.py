@@ -11,7 +11,6 @@ from ultralytics.models import yolo
 from ultralytics.models.yolo.detect import DetectionValidator, val
 from ultralytics.utils import metrics
 
-from tests.graph.stand_in import recorded_graphs
 from tests.integration.inference.support import device_argument, network
 from tests.support import OLDEST, kernel_calls
 from yolo11_fast import ops
@@ -160,11 +159,11 @@ def test_validation_inside_training_is_swapped_but_not_captured(pair, device):
     assert kernel_calls("match_detections") and "training" in notes_of(ours)["inference graph"]
 
 
-def test_a_long_validation_replays_the_network(pair, monkeypatch):
+def test_a_long_validation_replays_the_network(place, pair, monkeypatch):
     monkeypatch.setattr(validator_swap, "REPLAYS_TO_PAY_OFF", 2)
     stock, ours = pair(batch=1, rect=False, max_det=20)
     model = network()
-    with recorded_graphs(), dispatch.twins():
+    with dispatch.twins():
         assert_same_metrics(stock, ours, scripted=False, model=model)
     assert notes_of(ours) == {"NMS": None, "matching": None, "inference graph": None}
 

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from ultralytics.nn.modules import block, conv
 from ultralytics.utils.torch_utils import fuse_conv_and_bn
 
-from tests.graph.stand_in import recorded_graphs
 from tests.support import assert_same, forward_and_backward, kernel_calls, randomise_norms, reasons
 from yolo11_fast import accelerate, ops, report, restore
 from yolo11_fast.graph import CapturedStep
@@ -277,17 +276,16 @@ def test_faulty_kernel_is_caught_on_the_first_batch(fault, device, monkeypatch, 
     assert len(caplog.records) == 1 and fault in caplog.text and fault in str(report(ours))
 
 
-def test_small_block_runs_stock_until_it_is_captured_and_is_checked_then(device, monkeypatch):
-    monkeypatch.setattr(dispatch, "launches_are_free", lambda: dispatch.is_on(dispatch.Mode.GRAPHED))
+@pytest.mark.gpu
+def test_small_block_runs_stock_until_it_is_captured_and_is_checked_then(device):
     ours, stock = pair(lambda: block.Bottleneck(16, 16), device)
-    with recorded_graphs():
-        step = CapturedStep(ours, ours)
-        for index in range(4):
-            x = image(device)
-            got, expected = step(x), stock(x)
-            got.square().sum().backward(), expected.square().sum().backward()
-            assert_same([got, ours.cv1.conv.weight.grad], [expected, stock.cv1.conv.weight.grad])
-            assert (step.reason is None) == bool(kernel_calls("batch_norm_act")) == (index >= 2)
+    step = CapturedStep(ours, ours)
+    for index in range(4):
+        x = image(device)
+        got, expected = step(x), stock(x)
+        got.square().sum().backward(), expected.square().sum().backward()
+        assert_same([got, ours.cv1.conv.weight.grad], [expected, stock.cv1.conv.weight.grad])
+        assert (step.reason is None) == bool(kernel_calls("batch_norm_act")) == (index >= 2)
     assert ours._fast_plan.passed and not ours._fast_plan.failure
 
 
@@ -300,7 +298,7 @@ def test_activation_checkpointing(device):
     assert_same(got, expected)
 
 
-def test_torch_compile_takes_a_swapped_block_whole(device):
+def test_torch_compile_takes_a_swapped_block_whole(device, strict):
     ours, stock = pair(lambda: nn.Sequential(block.C3k2(16, 16), block.SPPF(16, 16), narrow_c2psa()), device)
     graphs = []
 

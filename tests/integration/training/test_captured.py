@@ -1,7 +1,5 @@
 """The trainer with its captured step beside the stock trainer, step by step."""
 
-# ruff: noqa: F811 (tests take the imported fixtures as arguments)
-
 import copy
 from typing import NamedTuple
 
@@ -10,12 +8,10 @@ import torch
 from ultralytics.models.yolo.detect import DetectionTrainer
 from ultralytics.utils.torch_utils import unwrap_model
 
-from tests.graph.conftest import counts  # noqa: F401
-from tests.graph.stand_in import RecordedPool
 from tests.support import SMALL, train_arguments
+from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.trainer import accelerated_trainer
-from yolo11_fast.ops import dispatch
 
 GRAPH, OPTIMIZER = "step graph", "optimizer step"
 # Four steps an epoch. In two epochs of warm-up, accumulation grows from 1 to 2.
@@ -23,7 +19,7 @@ USUAL = {"epochs": 3, "batch": 2, "nbs": 4, "warmup_epochs": 2, "lr0": 1e-3, "wa
 
 
 class Scaled(DetectionTrainer):
-    """Stock has no scaler on the CPU, and fuses AdamW only on a GPU."""
+    """Stock has no scaler in fp32."""
 
     def resume_training(self, checkpoint):
         self.scaler = torch.amp.GradScaler(self.device.type, init_scale=256.0)
@@ -44,13 +40,12 @@ class Step(NamedTuple):
 class Run:
     def __init__(self, data, folder, *, ours, stock=Scaled, callbacks=None, **options):
         kind = accelerated_trainer(stock, frozenset({"loader", "nms"})) if ours else stock
-        arguments = train_arguments(data, folder, **{"model": SMALL, "optimizer": "SGD"} | USUAL | options)
+        arguments = train_arguments(data, folder, **{"model": SMALL, "device": 0, "optimizer": "SGD"} | USUAL | options)
         self.trainer, self.steps, self._replays = kind(overrides=arguments), [], 0
         self.trainer.add_callback("on_train_batch_end", self._record)
         for event, callback in (callbacks or {}).items():
             self.trainer.add_callback(event, callback)
-        with dispatch.twins() if self.trainer.device.type == "cpu" else torch.enable_grad():
-            self.trainer.train()
+        self.trainer.train()
         self.notes = notes_of(self.trainer)
         self.replayed = "".join("+" if step.replayed else "-" for step in self.steps)
 
@@ -237,7 +232,7 @@ def test_a_failed_capture_says_so_once_and_trains_on(counts, data, tmp_path, mon
     def fail(pool, function):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(RecordedPool, "capture", fail)
+    monkeypatch.setattr(CudaPool, "capture", fail)
     ours, _ = both(data, tmp_path, epochs=2)
     assert "+" not in ours.replayed
     assert "not permitted" in ours.notes[GRAPH]
@@ -247,7 +242,7 @@ def test_a_failed_capture_says_so_once_and_trains_on(counts, data, tmp_path, mon
 def test_graphs_make_way_for_validation(counts, data, tmp_path, monkeypatch):
     held = []
     callbacks = {
-        "on_train_epoch_end": lambda _: monkeypatch.setattr(RecordedPool, "spare", 0),
+        "on_train_epoch_end": lambda _: monkeypatch.setattr(CudaPool, "spare_bytes", lambda _: 0),
         "on_model_save": lambda trainer: held.append(len(trainer._captured_step._graphs)),
     }
     assert Run(data, tmp_path, ours=True, epochs=1, callbacks=callbacks).replayed == "--++"
@@ -277,7 +272,7 @@ def test_the_bar_lags_but_ends_right_and_callbacks_see_the_true_losses(counts, d
 @pytest.mark.parametrize("optimizer", ["AdamW", "MuSGD"])
 def test_a_steady_step_on_a_gpu_replays_and_never_waits(data, tmp_path, optimizer):
     kind = accelerated_trainer(Scaled, frozenset({"loader", "nms"}))
-    options = USUAL | {"model": "yolo11n.yaml", "device": 0, "amp": "bf16", "optimizer": optimizer, "imgsz": 160}
+    options = USUAL | {"model": SMALL, "device": 0, "amp": "bf16", "optimizer": optimizer}
     trainer = kind(overrides=train_arguments(data, tmp_path, **options))
     modes = {9: lambda _: torch.cuda.set_sync_debug_mode("error"), 11: lambda _: torch.cuda.set_sync_debug_mode(0)}
     trainer.add_callback("on_train_batch_start", at_batch(modes))

@@ -1,7 +1,5 @@
 """`capture_step` in a loop of one's own, beside the stock model."""
 
-# ruff: noqa: F811 (tests take the imported fixtures as arguments)
-
 import copy
 import os
 import pickle
@@ -15,8 +13,6 @@ from ultralytics.nn.modules import Conv
 from ultralytics.nn.tasks import PoseModel, yaml_model_load
 from ultralytics.utils.loss import v8DetectionLoss
 
-from tests.graph.conftest import counts, place  # noqa: F401
-from tests.graph.stand_in import recorded_graphs
 from tests.support import SMALL, assert_same, detection_model, kernel_calls, random_batch
 from yolo11_fast.integration.api import accelerate, restore
 from yolo11_fast.integration.notes import notes_of
@@ -26,12 +22,6 @@ from yolo11_fast.verify.graph_safety import forbid_host_sync
 
 GRAPH, LOSS = "step graph", "loss inside the step graph"
 LABEL_COUNTS = [(2, 3), (1, 4), (3, 1), (0, 0), (5, 0), (2, 2)]
-
-
-@pytest.fixture
-def twins():
-    with dispatch.twins():
-        yield
 
 
 def pair(stock=None, device="cpu"):
@@ -59,9 +49,9 @@ def compare_steps(ours, stock, steps, make_batch=random_batch, tolerance=2e-3):
     return replayed
 
 
-def test_replays_the_real_kernels(counts, device):
+def test_replays_the_real_kernels(place):
     layers = [[-1, 1, "Conv", [16, 9, 8]], [-1, 1, "SPPF", [128, 3]], [-1, 1, "C2PSA", [128]]]
-    ours, stock = pair(detection_model({"nc": 3, "backbone": layers, "head": [[[2], 1, "Detect", ["nc"]]]}), device)
+    ours, stock = pair(detection_model({"nc": 3, "backbone": layers, "head": [[[2], 1, "Detect", ["nc"]]]}), place)
     with dispatch.switched(dispatch.Mode.CHECKING):  # The blocks' own first-call checks have their tests.
         assert compare_steps(ours, stock, 4, partial(random_batch, size=(32, 32))) == "--++"
     assert notes_of(ours) == {GRAPH: None, LOSS: None}
@@ -69,17 +59,18 @@ def test_replays_the_real_kernels(counts, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_under_autocast_a_replay_equals_the_uncaptured_step(place, twins, dtype):
+@dispatch.twins()
+def test_under_autocast_a_replay_equals_the_uncaptured_step(place, dtype):
     ours, _ = pair(device=place)
     uncaptured = copy.deepcopy(ours)
     with torch.autocast(place.type, dtype, cache_enabled=False):
         assert compare_steps(ours, uncaptured, 4, tolerance=2e-2) == "--++"
 
 
-def test_a_steady_step_issues_a_few_operators_and_reads_nothing(counts, twins):
-    ours, stock = pair()
+def test_a_steady_step_issues_a_few_operators_and_reads_nothing(place, counts):
+    ours, stock = pair(device=place)
     compare_steps(ours, stock, 3)
-    batch, replays = random_batch(), counts["replays"]
+    batch, replays = random_batch(device=place), counts["replays"]
     with forbid_host_sync() as trace:
         ours(batch)[0].sum().backward()
     issued = [op for op, _ in trace if not op.is_view and "empty" not in op.__name__]
@@ -87,7 +78,7 @@ def test_a_steady_step_issues_a_few_operators_and_reads_nothing(counts, twins):
     assert counts["replays"] == replays + 2
 
 
-def test_a_changed_gain_or_criterion_is_followed(place, twins):
+def test_a_changed_gain_or_criterion_is_followed(place):
     ours, stock = pair(device=place)
     assert compare_steps(ours, stock, 4) == "--++"
     for model in (ours, stock):
@@ -98,7 +89,7 @@ def test_a_changed_gain_or_criterion_is_followed(place, twins):
     assert compare_steps(ours, stock, 2) == "--"
 
 
-def test_end_to_end_weights_follow_their_schedule(place, twins):
+def test_end_to_end_weights_follow_their_schedule(place):
     ours, stock = pair(detection_model(yaml_model_load(SMALL) | {"end2end": True}), place)
     assert compare_steps(ours, stock, 4) == "--++"
     for model in (ours, stock):
@@ -107,7 +98,7 @@ def test_end_to_end_weights_follow_their_schedule(place, twins):
     assert compare_steps(ours, stock, 6).endswith("+")
 
 
-def test_with_an_edited_loss_the_network_alone_is_captured(place, twins):
+def test_with_an_edited_loss_the_network_alone_is_captured(place):
     class Edited(v8DetectionLoss):
         def loss(self, preds, batch):
             loss, items = super().loss(preds, batch)
@@ -121,7 +112,7 @@ def test_with_an_edited_loss_the_network_alone_is_captured(place, twins):
     assert notes_of(ours)[LOSS]
 
 
-def test_a_pose_model_has_its_network_captured(place, twins):
+def test_a_pose_model_has_its_network_captured(place):
     def with_keypoints(*args, **kwargs):
         batch = random_batch(*args, **kwargs)
         return batch | {"keypoints": torch.rand(len(batch["cls"]), 2, 3).to(batch["img"].device)}
@@ -130,7 +121,7 @@ def test_a_pose_model_has_its_network_captured(place, twins):
     assert compare_steps(*pair(detection_model(config, model_class=PoseModel), place), 5, with_keypoints) == "--+++"
 
 
-def test_a_bad_label_in_a_replayed_step_is_named(place, twins):
+def test_a_bad_label_in_a_replayed_step_is_named(place):
     ours, stock = pair(device=place)
     compare_steps(ours, stock, 3)
     batch = random_batch(device=place)
@@ -140,29 +131,30 @@ def test_a_bad_label_in_a_replayed_step_is_named(place, twins):
             ours(batch)[0].sum().backward()
 
 
-def test_a_fused_step_that_disagrees_with_stock_gives_way_to_stock(counts, twins, monkeypatch, caplog):
-    ours, stock = pair()
+@dispatch.twins()
+def test_a_fused_step_that_disagrees_with_stock_gives_way_to_stock(place, monkeypatch, caplog):
+    ours, stock = pair(device=place)
     swapped = type(ours.model[1])
     fused = swapped.fused
     assert isinstance(ours.model[1], Conv)
     monkeypatch.setattr(swapped, "fused", lambda block, *args: fused(block, *args).flip(3))
     for _ in range(3):
-        ours(random_batch())
+        ours(random_batch(device=place))
     ours.load_state_dict(stock.state_dict())
     assert compare_steps(ours, stock, 2, tolerance=1e-6) == "--"
     assert "disagreed with stock" in notes_of(ours)[GRAPH]
     assert caplog.text.count("disagreed with stock") == 1
 
 
-def test_copies_pickles_evaluation_and_restore_have_no_graph(counts, twins):
-    ours, stock = pair()
+def test_copies_pickles_evaluation_and_restore_have_no_graph(place, counts):
+    ours, stock = pair(device=place)
     compare_steps(ours, stock, 4)
     replays = counts["replays"]
-    copy.deepcopy(ours)(random_batch())
+    copy.deepcopy(ours)(random_batch(device=place))
     assert b"yolo11_fast" not in pickle.dumps(ours)
     with torch.no_grad():
-        ours(random_batch())
-    restore(ours)(random_batch())
+        ours(random_batch(device=place))
+    restore(ours)(random_batch(device=place))
     assert counts["replays"] == replays
 
 
@@ -181,10 +173,10 @@ def train_one_rank(rank, store):
     torch.manual_seed(0)
     stock = detection_model()
     stock.spare = nn.Linear(1, 1)  # No rank uses it.
-    with recorded_graphs(), dispatch.twins():
+    with dispatch.graphed():
         ours, stock = (
             DistributedDataParallel(model, find_unused_parameters=True, broadcast_buffers=False)
-            for model in pair(stock)
+            for model in pair(stock, "cuda")
         )
         torch.manual_seed(rank)
         assert compare_steps(ours, stock, 2) == "--"
@@ -194,19 +186,18 @@ def train_one_rank(rank, store):
             ours, stock, 6, lambda counts, **options: random_batch((0, 0) if rank else counts, **options)
         )
         assert replayed == ("-----+" if rank else "++++++")
-        synchronised = capture_step(nn.SyncBatchNorm.convert_sync_batchnorm(accelerate(detection_model())))
+        synchronised = capture_step(nn.SyncBatchNorm.convert_sync_batchnorm(accelerate(detection_model().cuda())))
         for norm in synchronised.modules():
-            if isinstance(norm, nn.SyncBatchNorm):  # It has no kernels for the CPU.
+            if isinstance(norm, nn.SyncBatchNorm):  # The virtual GPU lacks its kernels.
                 norm.__class__ = type(
                     "Local", (nn.SyncBatchNorm,), {"forward": nn.modules.batchnorm._BatchNorm.forward}
                 )
         for _ in range(3):
-            synchronised(random_batch())
+            synchronised(random_batch(device="cuda"))
         assert "SyncBatchNorm" in notes_of(synchronised)[GRAPH]
     distributed.destroy_process_group()
 
 
+@pytest.mark.gpu
 def test_two_ranks_reduce_every_gradient(tmp_path):
-    # A fork saves each rank its imports, but is not safe once CUDA is in use.
-    method = "spawn" if torch.cuda.is_available() else "fork"
-    torch.multiprocessing.start_processes(train_one_rank, (tmp_path / "store",), nprocs=2, start_method=method)
+    torch.multiprocessing.spawn(train_one_rank, (tmp_path / "store",), nprocs=2)

@@ -22,7 +22,7 @@ LEFT_REAL = {
     "_efficientzerotensor",
 }  # fmt: skip
 # They have no CUDA entry in the dispatcher, and reach CUDA's kernels from C++.
-ALSO_REPLACED = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
+ALSO_REPLACED = {"aten::copy_", "aten::_convolution", "aten::convolution_backward"}
 COPIES = {"copy_", "_foreach_copy_"}
 INDEXING = {"index", "_index_put_impl_"}
 PLAIN = {int, float, bool, str, type(None), torch.dtype}

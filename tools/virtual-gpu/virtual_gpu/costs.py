@@ -37,7 +37,7 @@ def distinct_bytes(*values: Any) -> int:
 
 
 def costs_of(launch: Launch) -> Iterator[Cost]:
-    if launch.name == "convolution":
+    if launch.name == "_convolution":
         images, weight, bias = launch.arguments[:3]
         yield from _forward(images, weight, bias, launch.results)
     elif launch.name == "convolution_backward":

@@ -59,14 +59,18 @@ def install_when_imported() -> None:
 def start_in_this_process() -> str | None:
     """Does what `run` does, for this process and its children. Call it before PyTorch is imported.
 
-    Returns why the virtual GPU cannot run here, or None.
+    VIRTUAL_GPU may name another GPU than sm_90. Returns why the virtual GPU cannot run here, or None.
     """
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return None
     try:
         import_module("virtual_gpu.build").machine_library()
         _load_runtime()
     except (ImportError, OSError) as error:
+        os.environ.pop("VIRTUAL_GPU", None)
         return f"the virtual GPU cannot be built: {error}"
+    os.environ.setdefault("VIRTUAL_GPU", "sm_90")
     folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    os.environ.update(VIRTUAL_GPU="sm_90", PYTHONPATH=os.pathsep.join(filter(None, folders)))
+    os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, folders)))
     install_when_imported()
     return None

@@ -132,5 +132,6 @@ def install() -> None:
 
     graph_class: Any = torch.cuda.CUDAGraph
     graph_class.replay, graph_class.capture_end = replay, capture_end
+    torch._C._jit_set_texpr_fuser_enabled(False)  # It would launch TorchScript's kernels through the driver.
     torch.cuda._sleep = lambda cycles: None
     torch.cuda._device_count_nvml = lambda: -1  # Makes PyTorch ask the runtime, and not a real driver.
