@@ -11,17 +11,34 @@ from the next, and no sweep writes what it reads. What one sweep writes the next
 each direction must move (repeats + 2)·U; the choices and one image of scratch come on top.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from yolo11_kernels.choices import Key, choose
 from yolo11_kernels.launch import cdiv, gpu_of, on_device_of
 from yolo11_kernels.positions import image_obstacle, offsets_of, position_strides
 
 MAX_KERNEL_SIZE = 15  # Taps are unrolled.
-# Sixteen channels are one 32-byte sector in half precision, and give YOLO11n 128 programs at batch 16.
-CHANNELS_PER_PROGRAM = 16
+# Below this, stock's four launches end as fast as the host makes them, and that is faster than our one.
+LEAST_ELEMENTS = 2**19
+
+
+class Block(NamedTuple):
+    """A program owns `channels` channels of an image, and sweeps `positions` positions at a time."""
+
+    channels: int
+    positions: int
+    warps: int
+
+
+# Sixteen channels are one 32-byte sector in half precision, and give YOLO11n 128 programs at batch 16. Each thread
+# holds one 128-bit vector of every tap, or four scalars where loads cannot be that wide.
+VECTOR_BLOCKS = (Block(16, 256, 16), Block(8, 512, 16), Block(32, 128, 16), Block(16, 128, 8), Block(8, 256, 8))
+SCALAR_BLOCKS = (Block(16, 128, 16), Block(8, 256, 16), Block(4, 512, 16), Block(8, 128, 8))
 
 
 def obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
@@ -30,23 +47,37 @@ def obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
     return image_obstacle(x, repeats + 1)
 
 
-def leaves_gpu_idle(x: Tensor) -> bool:
-    """Whether a few programs would each crawl over a large image, which PyTorch spreads over the whole GPU."""
-    return x.shape[2] * x.shape[3] > 512 and 4 * _programs(x) < gpu_of(x).multiprocessors
+def why_slower(x: Tensor, kernel_size: int, repeats: int, launches_are_free: bool) -> str | None:
+    """Why PyTorch's pools would be faster for this input, or None."""
+    batch, channels, height, width = x.shape
+    reason = None
+    if x.numel() < LEAST_ELEMENTS and not launches_are_free:
+        reason = "the input is too small to pay for a launch"
+    elif height * width > 512 and 4 * batch * cdiv(channels, VECTOR_BLOCKS[0].channels) < gpu_of(x).multiprocessors:
+        # A few programs would each crawl over a large image, which PyTorch spreads over the whole GPU.
+        reason = "too few images and channels share the work"
+    if torch.compiler.is_compiling():  # It cannot trace the table of measurements.
+        return reason
+    key = (*_key(x, kernel_size, repeats), int(launches_are_free))
+    if choose("sppf_pool.uses_kernel", x.device.index, key, (reason is None, reason is not None)):
+        return None
+    return reason or "PyTorch's pools measured faster on this GPU"
 
 
-def _programs(x: Tensor) -> int:
-    return x.shape[0] * cdiv(x.shape[1], CHANNELS_PER_PROGRAM)
+def _key(x: Tensor, kernel_size: int, repeats: int) -> Key:
+    return (*x.shape, kernel_size, repeats, x.element_size(), int(x.stride(1) == 1))
 
 
-def _config(x: Tensor, kernel_size: int) -> dict[str, int]:
-    """Each thread holds one 128-bit vector of every tap, or four scalars where loads cannot be that wide."""
+def _launch(direction: str, x: Tensor, kernel_size: int, repeats: int) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the config."""
     vectors = x.stride(1) == 1 and x.shape[1] % 16 == 0 and x.element_size() == 2
-    return {
+    candidates = VECTOR_BLOCKS if vectors else SCALAR_BLOCKS
+    block = choose(f"sppf_pool.{direction}", x.device.index, _key(x, kernel_size, repeats), candidates)
+    return (x.shape[0] * cdiv(x.shape[1], block.channels),), {
         "RADIUS": kernel_size // 2,
-        "POSITIONS": 256 if vectors else 128,
-        "CHANNELS": CHANNELS_PER_PROGRAM,
-        "num_warps": 16,
+        "POSITIONS": block.positions,
+        "CHANNELS": block.channels,
+        "num_warps": block.warps,
         # Left to itself, ptxas spills to fit a third program on a multiprocessor.
         "maxnreg": 64 if vectors and kernel_size <= 5 else 128,
     }
@@ -221,19 +252,22 @@ def sppf_gradient(
 def forward(x: Tensor, output: Tensor, scratch: Tensor, choices: Tensor | None, kernel_size: int) -> None:
     """Fill in `output`, and `choices` if given. `scratch` is dense, and has the shape of `x`."""
     _, channels, height, width = x.shape
+    repeats = output.shape[1] // channels - 1
+    grid, config = _launch("forward", x, kernel_size, repeats)
     with on_device_of(x):
-        sppf_forward[(_programs(x),)](
+        sppf_forward[grid](
             x, position_strides(x), output, position_strides(output), scratch, choices, position_strides(scratch),
-            channels, height, width, output.shape[1] // channels - 1, **_config(x, kernel_size),
+            channels, height, width, repeats, **config,
         )  # fmt: skip
 
 
 def backward(grad_output: Tensor, choices: Tensor, grad_x: Tensor, kernel_size: int) -> None:
     """Fill in `grad_x`, which has the strides that `scratch` had in the forward pass."""
     _, channels, height, width = grad_x.shape
-    scratch = torch.empty_like(grad_x)
+    scratch, repeats = torch.empty_like(grad_x), grad_output.shape[1] // channels - 1
+    grid, config = _launch("gradient", grad_x, kernel_size, repeats)
     with on_device_of(grad_x):
-        sppf_gradient[(_programs(grad_x),)](
+        sppf_gradient[grid](
             grad_output, position_strides(grad_output), grad_x, scratch, choices, position_strides(grad_x),
-            channels, height, width, grad_output.shape[1] // channels - 1, **_config(grad_x, kernel_size),
+            channels, height, width, repeats, **config,
         )  # fmt: skip

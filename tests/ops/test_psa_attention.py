@@ -1,15 +1,17 @@
 """What the table of cases does not cover for `psa_attention`."""
 
 import copy
+import math
+from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from ultralytics.nn.modules.block import Attention
+from ultralytics.nn.modules import block as blocks
 
 from tests.launches import watch
 from tests.ops.images import GRADIENT_LAYOUTS, LAYOUTS, far_apart
@@ -17,12 +19,14 @@ from yolo11_fast.ops import BatchNormState, dispatch, psa_attention
 from yolo11_fast.reference import psa_attention as reference
 from yolo11_fast.verify.case import Case, differentiable, observe, output_gradient, widened
 from yolo11_fast.verify.cases.batch_norm_act import channel_slice, channels_last, nchw
-from yolo11_fast.verify.cases.psa_attention import PEERS, Block
+from yolo11_fast.verify.cases.psa_attention import PEERS, AreaBlock, Block
 from yolo11_fast.verify.compare import check_case
-from yolo11_kernels import launch
-from yolo11_kernels.psa_attention.config import MERGE
+from yolo11_kernels import choices, launch
+from yolo11_kernels.psa_attention import config
+from yolo11_kernels.psa_attention.config import MERGE, Plan, Strips, Tiling
 
 SMALL = Block(2, 2, (3, 4), key_dim=4, head_dim=8)
+USUAL, AREAS = Block(1, 2, (7, 10)), AreaBlock(2, 2, (12, 14), areas=2)  # As in the table of cases.
 BOTH = pytest.mark.parametrize("op", [psa_attention, reference.psa_attention], ids=["kernel", "twin"])
 
 
@@ -40,23 +44,19 @@ def check(make, device, dtype=torch.float32):
 
 
 def through_op(op, block, x):
-    """Ultralytics' `Attention`, with `op` between its two 1×1 convolutions."""
+    """Ultralytics' `Attention` or `AAttn`, with `op` between its two 1×1 convolutions."""
     conv, norm = block.pe.conv, getattr(block.pe, "bn", None)
     branch = {"stencil_bias": conv.bias, "norm": norm and BatchNormState.of(norm)}
-    return block.proj(op(block.qkv(x), conv.weight, num_heads=block.num_heads, key_dim=block.key_dim, **branch))
+    sizes = {"key_dim": getattr(block, "key_dim", block.head_dim), "areas": getattr(block, "area", 1)}
+    return block.proj(op(block.qkv(x), conv.weight, num_heads=block.num_heads, **sizes, **branch))
 
 
-@pytest.mark.both_versions
-@BOTH
-@pytest.mark.parametrize("options", [{}, {"momentum": None}, {"track_running_stats": False}, {"affine": False}])
-def test_follows_ultralytics_through_training_and_eval(device, strict, op, options):
-    stock = Attention(24, num_heads=2)
-    stock.pe.bn = nn.BatchNorm2d(24, eps=1e-3, **options)
+def assert_follows(op, stock, shape, device):
     for parameter in stock.pe.bn.parameters():
         nn.init.uniform_(parameter, 0.5, 1.5)
     ours = copy.deepcopy(stock.to(device))
     for training in (True, False, True):
-        x, gradient = torch.randn(1, 24, 4, 5, device=device, requires_grad=True), torch.randn(1, 24, 4, 5).to(device)
+        x, gradient = torch.randn(shape, device=device, requires_grad=True), torch.randn(shape).to(device)
         seen = []
         for block, output in ((ours, through_op(op, ours.train(training), x)), (stock, stock.train(training)(x))):
             seen.append((output, torch.autograd.grad(output, (x, *block.parameters()), gradient), block.state_dict()))
@@ -65,8 +65,26 @@ def test_follows_ultralytics_through_training_and_eval(device, strict, op, optio
 
 @pytest.mark.both_versions
 @BOTH
+@pytest.mark.parametrize("options", [{}, {"momentum": None}, {"track_running_stats": False}, {"affine": False}])
+def test_follows_ultralytics_through_training_and_eval(device, strict, op, options):
+    stock = blocks.Attention(24, num_heads=2)
+    stock.pe.bn = nn.BatchNorm2d(24, eps=1e-3, **options)
+    assert_follows(op, stock, (1, 24, 4, 5), device)
+
+
+@BOTH
+@pytest.mark.parametrize("bias", [False, True])
+def test_follows_area_attention_through_training_and_eval(device, strict, op, bias):
+    """These areas end in the middle of rows."""
+    stock = blocks.AAttn(16, num_heads=2, area=4)
+    stock.pe.conv.bias = nn.Parameter(torch.randn(16)) if bias else None
+    assert_follows(op, stock, (2, 16, 6, 10), device)
+
+
+@pytest.mark.both_versions
+@BOTH
 def test_matches_ultralytics_with_batch_norm_folded(device, strict, op):
-    stock, x = Attention(24, num_heads=2).to(device), torch.randn(2, 24, 4, 5, device=device)
+    stock, x = blocks.Attention(24, num_heads=2).to(device), torch.randn(2, 24, 4, 5, device=device)
     stock(x)
     folded = copy.deepcopy(stock.eval())
     folded.pe.conv = nn.utils.fuse_conv_bn_eval(folded.pe.conv, folded.pe.bn)
@@ -77,12 +95,14 @@ def test_matches_ultralytics_with_batch_norm_folded(device, strict, op):
 
 @pytest.mark.parametrize("peer", PEERS)
 @pytest.mark.parametrize("layout", [channels_last, nchw])
-def test_every_peer_computes_the_same(peer, layout):
-    block = Block(2, 2, (3, 4), key_dim=3, head_dim=7, layout=layout)
+@pytest.mark.parametrize(("areas", "stencil_size"), [(1, 3), (4, 7)])
+def test_every_peer_computes_the_same(peer, layout, areas, stencil_size):
+    block = Block(2, 2, (3, 4), key_dim=3, head_dim=7, layout=layout, areas=areas, stencil_size=stencil_size)
     seen = [observe(op, inputs_of(block, "cpu", torch.float32)) for op in (PEERS[peer], reference.psa_attention)]
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
 
 
+@settings(max_examples=4)  # Each example compiles every kernel anew.
 @given(
     block=st.builds(
         Block,
@@ -93,22 +113,49 @@ def test_every_peer_computes_the_same(peer, layout):
         head_dim=st.sampled_from([5, 16, 50, 64, 96]),
         layout=st.sampled_from(LAYOUTS),
         mode=st.sampled_from(["training", "eval", "frozen", "folded", "inference"]),
+        stencil_size=st.sampled_from([3, 7, 5, 1]),
     ),
+    areas=st.sampled_from([1, 12]),
     dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
 )
-def test_any_shape_strides_and_mode(device, block, dtype):
-    check(block, device, dtype)
+def test_any_shape_strides_and_mode(device, block, areas, dtype):
+    check(replace(block, areas=math.gcd(areas, math.prod(block.size))), device, dtype)
 
 
-@pytest.mark.parametrize("capability", [86, 90])
-def test_tilings_of_a_busy_gpu(device, monkeypatch, capability):
-    monkeypatch.setattr(launch, "assumed_gpu", launch.Gpu(capability, multiprocessors=1))
-    check(Block(1, 1, (10, 14)), device, torch.float16)
+def test_the_tilings_of_a_large_batch(device):
+    """Each of two areas is a whole tile of 128 and a tail of 16."""
+    large = {"forward": Tiling(128, 64, 8), "query_gradient": Tiling(128, 64, 8)}
+    large |= {"stencil": Strips(10, 16, 32), "stencil_gradient": Strips(5, 16, 32)}
+
+    def answer(question, candidates):
+        return candidates[candidates.index(large.get(question.name.removeprefix("psa_attention."), candidates[0]))]
+
+    with choices.answered_by(answer):
+        check(AreaBlock(1, 1, (12, 24), areas=2), device, torch.float16)
+
+
+def test_inference_may_convolve_in_a_launch_of_its_own(device):
+    with choices.answered_by(lambda question, candidates: False if False in candidates else candidates[0]):
+        check(replace(USUAL, mode="inference"), device, torch.float16)
+
+
+def test_two_images_can_take_the_tilings_of_their_batch():
+    def configs(batch):
+        plan = Plan(torch.empty(batch, 768, 40, 40, device="meta").half().to(memory_format=torch.channels_last), *sizes)
+        launches = [plan.attention(kernel) for kernel in ("forward", "query_gradient", "key_value_gradient")]
+        return [each.config for each in (*launches, plan.stencil("stencil"), plan.stencil("stencil_gradient"))]
+
+    sizes, answers = (6, 32, 1, 3), {}
+    with choices.answered_by(lambda question, candidates: answers.setdefault(question.name, candidates[0])):
+        of_batch = configs(64)
+    assert configs(2) != of_batch
+    with choices.answered_by(lambda question, candidates: candidates[candidates.index(answers[question.name])]):
+        assert configs(2) == of_batch
 
 
 def test_more_tiles_than_one_step_merges(device, monkeypatch):
     monkeypatch.setitem(MERGE, "LANES", 2)
-    check(Block(5, 1, (2, 3), key_dim=2, head_dim=3), device)
+    check(replace(SMALL, batch=20), device)
 
 
 @pytest.mark.parametrize("mode", ["training", "eval", "folded"])
@@ -163,7 +210,7 @@ def test_statistics_stay_accurate_under_a_large_mean(device, strict):
 
 
 @BOTH
-@pytest.mark.parametrize(("entry", "sign"), [(50, 1), (120, 1), (120, -1), (60000, 1)])
+@pytest.mark.parametrize(("entry", "sign"), [(50, 1), (120, 1), (120, -1), (60000, 1), (60000, -1)])
 def test_scores_past_the_range_of_fp16_give_uniform_weights(device, strict, op, entry, sign):
     qkv = torch.randn(1, 128, 3, 4, device=device).half()
     qkv[:, :32], qkv[:, 32:64] = entry, sign * entry
@@ -171,14 +218,17 @@ def test_scores_past_the_range_of_fp16_give_uniform_weights(device, strict, op, 
     torch.testing.assert_close(output, qkv[:, 64:].mean((2, 3), keepdim=True).expand_as(output), rtol=0, atol=2e-3)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("entry", [120, 60000])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_scores_past_the_range_of_fp16_give_finite_gradients(device, strict, sign):
+def test_scores_past_the_range_of_fp16_give_finite_gradients(device, strict, entry, sign):
     qkv = channels_last(torch.randn(1, 128, 3, 4, device=device).half())
-    qkv[:, :32], qkv[:, 32:64] = 120, sign * 120
+    qkv[:, :32], qkv[:, 32:64] = entry, sign * entry
     output = psa_attention(qkv.requires_grad_(), torch.zeros(64, 1, 3, 3, device=device), num_heads=1, key_dim=32)
     output.sum().backward()
     assert qkv.grad.isfinite().all()
-    torch.testing.assert_close(qkv.grad[:, 64:], torch.ones_like(output), rtol=0, atol=1e-2)
+    if entry == 120:  # Beyond, fp32 cannot tell the scores apart.
+        torch.testing.assert_close(qkv.grad[:, 64:], torch.ones_like(output), rtol=0, atol=1e-2)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -193,6 +243,16 @@ def test_a_nan_reaches_the_gradients_of_its_own_image(device, strict, poisoned):
     psa_attention(**inputs).backward(gradient)
     assert inputs["qkv"].grad[0].isnan().any()
     assert inputs["qkv"].grad[1].isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("runs", ["kernel", "twin", pytest.param("twin on the GPU", marks=pytest.mark.real_gpu)])
+@pytest.mark.parametrize("poisoned", [(0, 0, 1, 1), (0, 4, 1, 1), (0, 4)], ids=["query", "key", "all keys"])
+def test_a_nan_reaches_the_outputs_that_it_does_in_stock(device, strict, runs, poisoned):
+    inputs = inputs_of(Block(2, 1, (2, 3), key_dim=4, head_dim=8, mode="eval"), "cpu" if runs == "twin" else device)
+    inputs["qkv"].detach()[poisoned] = torch.nan
+    output = (psa_attention if runs == "kernel" else reference.psa_attention)(**inputs)
+    assert output.isnan().any() and torch.equal(output.isnan(), PEERS["stock"](**inputs).isnan())
 
 
 @BOTH
@@ -233,11 +293,14 @@ def test_images_more_than_two_billion_elements_apart(device, strict):
     torch.testing.assert_close((outputs[1], distant["qkv"].grad), (outputs[0], inputs["qkv"].grad))
 
 
-class LargestTensor(TorchDispatchMode):
-    elements = 0
+class Operators(TorchDispatchMode):
+    """The names of the operators that ran, and the elements of the largest floating-point result."""
+
+    names, elements = frozenset(), 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
+        self.names |= {str(op)}
         sizes = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_floating_point()]
         self.elements = max([self.elements, *sizes])
         return result
@@ -246,9 +309,26 @@ class LargestTensor(TorchDispatchMode):
 @BOTH
 def test_no_tensor_is_larger_than_qkv(device, strict, op):
     inputs = inputs_of(Block(1, 1, (8, 12), key_dim=5, head_dim=10), device)
-    with LargestTensor() as largest:
+    with Operators() as largest:
         observe(op, inputs)
     assert 0 < largest.elements <= inputs["qkv"].numel()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [USUAL, AREAS], ids=["psa", "areas"])
+def test_channel_slices_and_their_gradients_are_never_copied(device, strict, block):
+    def sliced(image):
+        """Sixteen more channels on each side keep the alignment, and with it the kernels, of a dense tensor."""
+        return channels_last(nn.functional.pad(image.detach(), (0, 0, 0, 0, 16, 16)))[:, 16:-16]
+
+    inputs = inputs_of(block, device, torch.float16)
+    expected = observe(psa_attention, inputs_of(block, device, torch.float16))
+    inputs["qkv"], gradient = sliced(inputs["qkv"]).requires_grad_(), sliced(output_gradient(expected["output"]))
+    with Operators() as operators:
+        output = psa_attention(**inputs)
+        grad_qkv, *_ = torch.autograd.grad(output, differentiable(inputs), gradient)
+    assert all("empty" in name or "detach" in name for name in operators.names), operators.names
+    assert torch.equal(output, expected["output"]) and torch.equal(grad_qkv, expected["gradient of input['qkv']"])
 
 
 @pytest.mark.real_gpu
@@ -273,11 +353,12 @@ def test_runs_on_the_device_of_its_tensors():
     ("block", "capability", "reason"),
     [
         (Block(1, 1, (3, 4), head_dim=136), 90, "heads are wider than 128 channels"),
-        pytest.param(SMALL, 75, "Triton uses no tensor cores below sm_80", marks=pytest.mark.interpreter),
+        (Block(1, 1, (3, 4), stencil_size=9), 90, "the stencil is larger than 7×7"),
+        (SMALL, 75, "Triton uses no tensor cores below sm_80"),
     ],
 )
 def test_declines_with_a_reason_and_stays_right(device, monkeypatch, block, capability, reason):
-    monkeypatch.setattr(launch, "assumed_gpu", launch.Gpu(capability, multiprocessors=40))
+    monkeypatch.setattr(config, "gpu_of", lambda tensor: launch.Gpu(capability, multiprocessors=40))
     seen = [observe(op, inputs_of(block, device)) for op in (psa_attention, PEERS["stock"])]
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
     assert dispatch.calls == {("psa_attention", reason): 1}
@@ -319,6 +400,10 @@ def test_an_empty_batch_moves_no_statistics(device, strict, mode):
         (lambda **_: {"num_heads": 0}, ValueError, "num_heads: expected at least 1, got 0"),
         (lambda **_: {"key_dim": 4.0}, TypeError, "key_dim: expected an integer, got float"),
         (lambda **_: {"key_dim": 8}, ValueError, "key_dim: expected less than half of a head's 16 channels, got 8"),
+        (lambda **_: {"areas": 5}, ValueError, "areas: expected a divisor of the 3×4 positions, got 5"),
+        (lambda **_: {"areas": -1}, ValueError, "areas: expected at least 1, got -1"),
+        (lambda stencil, **_: {"stencil": stencil[..., :2, :2]}, ValueError, "stencil: expected an odd size, got 2×2"),
+        (lambda stencil, **_: {"stencil": stencil[..., :1]}, ValueError, r"stencil: expected shape \(16, 1, 3, 3\)"),
         (lambda **_: {"scale": 0.0}, ValueError, "scale: expected a positive number, got 0.0"),
         (lambda **_: {"scale": torch.ones(())}, TypeError, "scale: expected a number or None, got Tensor"),
         (lambda stencil, **_: {"stencil": stencil[:8]}, ValueError, r"stencil: expected shape \(16, 1, 3, 3\), got"),

@@ -15,6 +15,7 @@ from yolo11_fast.reference import sppf_pool as reference
 from yolo11_fast.verify.case import output_gradient
 from yolo11_fast.verify.cases.batch_norm_act import channel_slice, channels_last, nchw
 from yolo11_fast.verify.cases.sppf_pool import Pools
+from yolo11_kernels import choices
 
 
 def assert_same_as_pytorch(x, kernel_size=5, repeats=3, arrange=lambda gradient: gradient):
@@ -97,13 +98,18 @@ def test_result_has_the_format_of_x(device, strict, layout, memory_format):
         ((1, 8, 6, 6), 17, True, "the window is wider than 15"),
     ],
 )
-def test_declines_where_stock_is_faster(device, monkeypatch, shape, kernel_size, graphed, reason):
-    monkeypatch.setattr(dispatch, "INTERPRETING", False)  # Decide as on a GPU.
-    monkeypatch.setattr(dispatch, "device_obstacle", lambda device: None)
+@pytest.mark.gpu
+def test_declines_where_stock_is_faster(device, shape, kernel_size, graphed, reason):
     x = torch.randn(shape, device=device)
     with dispatch.graphed() if graphed else nullcontext():
         assert torch.equal(sppf_pool(x, kernel_size), reference.sppf_pool(x, kernel_size))
     assert dispatch.calls == {("sppf_pool", reason): 1}
+
+
+def test_a_measurement_overrules_the_model(device):
+    with choices.answered_by(lambda question, candidates: candidates[-1]), dispatch.graphed():
+        sppf_pool(torch.randn(1, 8, 6, 6, device=device))
+    assert dispatch.calls == {("sppf_pool", "PyTorch's pools measured faster on this GPU"): 1}
 
 
 def test_an_empty_batch(device, strict):

@@ -33,6 +33,7 @@ class Target:
 
 
 ATTENTION = r"psa_attention-[nsx]-b(16|64)-(640|1280)px"
+AREA_ATTENTION = r"psa_attention-12[nsx]-p[45]-b16-(640|1280)px"
 DECODE = r"dfl_decode-b(16|64)-(640|1280)(-gradient)?"
 LOSS = r"detection_loss-b(16|64)-(640|1280)-(14|100|2000)-boxes"
 LARGE_NORM = r"batch_norm_act-(n-b(16|64)-stem|s-b16-p3|x-b16-p2)"
@@ -45,6 +46,7 @@ NANO = r"yolo11n-b\d+-640px"
 TARGETS = (
     Target("op", ATTENTION, "gpu_ms", 4),
     Target("op", ATTENTION, "gpu_ms", 2, against=f".*sdpa|{ANY_COMPILED}"),
+    Target("op", AREA_ATTENTION, "gpu_ms", 4),
     Target("op", DECODE, "gpu_ms", 5),
     Target("op", r"dfl_decode-b64-(640|1280)(-gradient)?", "bandwidth_share", 0.8, how="≥"),
     Target("op", r"psa_attention-n-b1-(640px|inference)|dfl_decode-b1-640", "wall_ms", 1),

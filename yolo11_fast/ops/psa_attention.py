@@ -1,4 +1,4 @@
-"""The core of an `Attention` block as one op."""
+"""The core of an `Attention` or `AAttn` block as one op."""
 
 import math
 from typing import Any
@@ -18,11 +18,10 @@ if dispatch.HAS_TRITON:
     from yolo11_kernels import psa_attention as kernels
     from yolo11_kernels.positions import image_obstacle
 
-    _batch_statistics = compilable(
-        "psa_attention_statistics",
-        mutates=("convolved", "mean", "variance", "running_mean", "running_var", "batches_tracked"),
-    )(kernels.batch_statistics)
-    _attend = compilable("psa_attention", mutates=("output", "convolved", "attended", "log_sums"))(kernels.attend)
+    _STATISTICS = ("batch_mean", "batch_variance", "running_mean", "running_var", "batches_tracked")
+    _RESULTS = ("output", "convolved", "attended", "log_sums")
+    _attend = compilable("psa_attention", mutates=_RESULTS)(kernels.forward)
+    _attend_moving_statistics = compilable("psa_attention_training", mutates=_STATISTICS + _RESULTS)(kernels.forward)
     _backward = compilable(
         "psa_attention_backward", mutates=("grad_qkv", "grad_stencil", "grad_stencil_bias", "grad_weight", "grad_bias")
     )(kernels.backward)
@@ -37,27 +36,30 @@ def psa_attention(
     scale: float | None = None,
     stencil_bias: Tensor | None = None,
     norm: BatchNormState | None = None,
+    areas: int = 1,
 ) -> Tensor:
-    """`softmax(scale · q kᵀ) v + norm(depthwise3x3(v) + stencil_bias)` over the H·W positions of each image.
+    """`softmax(scale · q kᵀ) v + norm(depthwise(v) + stencil_bias)` over the H·W positions of each image.
 
     `qkv` is (B, num_heads·(2·key_dim + head_dim), H, W), head by head as [q | k | v]. `stencil` is the depthwise
-    weight, (C, 1, 3, 3) for C = num_heads·head_dim. `scale` defaults to 1/√key_dim. The result is (B, C, H, W), in the
+    weight, (C, 1, size, size) for C = num_heads·head_dim and an odd size. `scale` defaults to 1/√key_dim. `areas` cuts
+    the positions, in reading order, into equal runs that attend only to themselves. The result is (B, C, H, W), in the
     dtype and memory format of `qkv`. A `norm` in training has its running tensors moved in place.
     """
-    _check(qkv, stencil, num_heads, key_dim, scale, stencil_bias, norm)
+    _check(qkv, stencil, num_heads, key_dim, scale, stencil_bias, norm, areas)
     head_dim = stencil.shape[0] // num_heads
     if not qkv.shape[0] or not dispatch.takes_kernel(
-        "psa_attention", qkv, lambda: kernels.obstacle(qkv, key_dim, head_dim)
+        "psa_attention", qkv, lambda: kernels.obstacle(qkv, key_dim, head_dim, stencil.shape[2])
     ):
+        branch: dict[str, Any] = {"stencil_bias": stencil_bias, "norm": norm}
         return reference.psa_attention(
-            qkv, stencil, num_heads=num_heads, key_dim=key_dim, scale=scale, stencil_bias=stencil_bias, norm=norm
+            qkv, stencil, num_heads=num_heads, key_dim=key_dim, scale=scale, areas=areas, **branch
         )
     weight, bias = (None, None) if norm is None else (norm.weight, norm.bias)
     inputs = (qkv, stencil, stencil_bias, weight, bias)
     scale = key_dim**-0.5 if scale is None else float(scale)
     if dispatch.needs_gradient(*inputs):
-        return _Attention.apply(*inputs, norm, scale, num_heads, key_dim)
-    return _forward(*inputs, norm, scale, num_heads, key_dim, for_backward=False)[0]
+        return _Attention.apply(*inputs, norm, scale, num_heads, key_dim, areas)
+    return _forward(*inputs, norm, scale, num_heads, key_dim, areas, for_backward=False)[0]
 
 
 def _check(
@@ -68,13 +70,17 @@ def _check(
     scale: float | None,
     stencil_bias: Tensor | None,
     norm: BatchNormState | None,
+    areas: int,
 ) -> None:
     check_float("qkv", qkv, "batch, channels, height, width")
     check_count("num_heads", num_heads)
     check_count("key_dim", key_dim)
+    check_count("areas", areas)
     batch, packed_channels, height, width = qkv.shape
     if not height * width:
         raise ValueError(f"qkv: expected at least one position, got shape {tuple(qkv.shape)}")
+    if height * width % areas:
+        raise ValueError(f"areas: expected a divisor of the {height}×{width} positions, got {areas}")
     if packed_channels % num_heads:
         raise ValueError(f"qkv: expected channels that divide by num_heads={num_heads}, got {packed_channels}")
     channels = packed_channels - 2 * key_dim * num_heads
@@ -85,8 +91,11 @@ def _check(
         raise TypeError(f"scale: expected a number or None, got {type(scale).__name__}")
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"scale: expected a positive number, got {scale}")
-    check_float("stencil", stencil)
-    check_shape("stencil", stencil, (channels, 1, 3, 3))
+    check_float("stencil", stencil, "channels, 1, size, size")
+    size = stencil.shape[2]
+    check_shape("stencil", stencil, (channels, 1, size, size))
+    if size % 2 == 0:
+        raise ValueError(f"stencil: expected an odd size, got {size}×{size}")
     check_device("stencil", stencil, qkv.device)
     if stencil_bias is not None:
         check_per_channel("stencil_bias", stencil_bias, channels, qkv.device)
@@ -104,29 +113,29 @@ def _forward(
     scale: float,
     heads: int,
     key_dim: int,
+    areas: int,
     for_backward: bool,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     """The output, and what the backward pass needs beside the inputs."""
     batch, _, height, width = qkv.shape
     channels = stencil.shape[0]
     output = empty_image_like(qkv, channels)
-    mean = variance = convolved = attended = log_sums = None
-    taps: tuple[Tensor | None, Tensor | None] = (stencil, stencil_bias)
+    convolved = attended = log_sums = None
     if for_backward:
-        attended = torch.empty_like(output)
+        convolved, attended = None if norm is None else torch.empty_like(output), torch.empty_like(output)
         log_sums = qkv.new_empty(batch, heads, height * width, dtype=torch.float32)
+    mean, variance = (None, None) if norm is None else (norm.running_mean, norm.running_var)
+    statistics: tuple[Any, Any, Any, Any, Any] = (None, None, mean, variance, None)
+    attend, momentum = _attend, None
     if norm is not None and norm.uses_batch_statistics:
-        convolved = torch.empty_like(output)
         mean, variance = qkv.new_empty(channels, dtype=torch.float32), qkv.new_empty(channels, dtype=torch.float32)
         running = (norm.running_mean, norm.running_var, norm.batches_tracked if norm.training else None)
+        attend, statistics = _attend_moving_statistics, (mean, variance, *running)
         momentum = None if norm.momentum is None else float(norm.momentum)
-        _batch_statistics(qkv, stencil, stencil_bias, convolved, mean, variance, *running, momentum, heads, key_dim)
-        taps = (None, None)
-    elif norm is not None:
-        mean, variance = norm.running_mean, norm.running_var
-        convolved = torch.empty_like(output) if for_backward else None
-    eps = 0.0 if norm is None else float(norm.eps)
-    _attend(qkv, *taps, weight, bias, mean, variance, output, convolved, attended, log_sums, scale, eps, heads, key_dim)
+    attend(
+        qkv, stencil, stencil_bias, weight, bias, *statistics, output, convolved, attended, log_sums,
+        momentum, scale, 0.0 if norm is None else float(norm.eps), heads, key_dim, areas,
+    )  # fmt: skip
     return output, (mean, variance, convolved, attended, log_sums)
 
 
@@ -143,12 +152,13 @@ class _Attention(torch.autograd.Function):
         scale: float,
         heads: int,
         key_dim: int,
+        areas: int,
     ) -> Tensor:
         inputs = (qkv, stencil, stencil_bias, weight, bias)
-        output, saved = _forward(*inputs, norm, scale, heads, key_dim, for_backward=True)
+        output, saved = _forward(*inputs, norm, scale, heads, key_dim, areas, for_backward=True)
         ctx.save_for_backward(*inputs, *saved)
         eps, uses_batch_statistics = (0.0, False) if norm is None else (float(norm.eps), norm.uses_batch_statistics)
-        ctx.settings = (scale, eps, heads, key_dim, uses_batch_statistics)
+        ctx.settings = (scale, eps, heads, key_dim, areas, uses_batch_statistics)
         return output
 
     @staticmethod
@@ -161,4 +171,4 @@ class _Attention(torch.autograd.Function):
         wanted = zip((stencil, stencil_bias, weight, bias), ctx.needs_input_grad[1:5], strict=True)
         gradients = [grad_qkv, *(torch.empty_like(parameter) if needed else None for parameter, needed in wanted)]
         _backward(grad_output, qkv, stencil, weight, *saved, *gradients, *ctx.settings)
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None

@@ -18,9 +18,6 @@ if dispatch.HAS_TRITON:
     _pool = compilable("sppf_pool", mutates=("output", "scratch", "choices"))(kernels.forward)
     _pool_gradient = compilable("sppf_pool_backward", mutates=("grad_x",))(kernels.backward)
 
-# Below this, stock's four launches end as fast as the host makes them, and that is faster than our one.
-_LEAST_ELEMENTS = 2**19
-
 
 def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
     """`x` and its `repeats` chained max-pools of stride 1, concatenated: (B, C, H, W) to (B, (repeats + 1)·C, H, W).
@@ -42,13 +39,11 @@ def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
 
 
 def _obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
-    if x.numel() < _LEAST_ELEMENTS and not dispatch.launches_are_free():
-        return "the input is too small to pay for a launch"
+    reason = kernels.obstacle(x, kernel_size, repeats)
     # A check takes a few images, and must meet the kernel that the whole batch will.
-    insisting = dispatch.INTERPRETING or dispatch.is_on(dispatch.Mode.STRICT) or dispatch.is_on(dispatch.Mode.CHECKING)
-    if kernels.leaves_gpu_idle(x) and not insisting:
-        return "too few images and channels share the work"
-    return kernels.obstacle(x, kernel_size, repeats)
+    if reason or dispatch.is_on(dispatch.Mode.STRICT) or dispatch.is_on(dispatch.Mode.CHECKING):
+        return reason
+    return kernels.why_slower(x, kernel_size, repeats, dispatch.launches_are_free())
 
 
 def _forward(x: Tensor, choices: Tensor | None, kernel_size: int, repeats: int) -> Tensor:

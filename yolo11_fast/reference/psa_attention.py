@@ -1,4 +1,4 @@
-"""The core of an `Attention` block: softmax attention over all positions, plus a 3×3 positional branch.
+"""The core of an `Attention` or `AAttn` block: softmax attention within areas, plus a depthwise positional branch.
 
 This is also what runs where the kernel declines, so like the kernel it keeps scores in fp32 and stores no N×N tensor.
 """
@@ -26,11 +26,12 @@ def psa_attention(
     scale: float | None = None,
     stencil_bias: Tensor | None = None,
     norm: BatchNormState | None = None,
+    areas: int = 1,
 ) -> Tensor:
     batch, packed_channels, height, width = qkv.shape
     per_head, channels = packed_channels // num_heads, stencil.shape[0]
-    rows = qkv.permute(0, 2, 3, 1).contiguous().view(batch, height * width, num_heads, per_head).transpose(1, 2)
-    query, key, value = rows.split((key_dim, key_dim, per_head - 2 * key_dim), 3)
+    rows = qkv.permute(0, 2, 3, 1).contiguous().view(batch * areas, height * width // areas, num_heads, per_head)
+    query, key, value = rows.transpose(1, 2).split((key_dim, key_dim, per_head - 2 * key_dim), 3)
 
     def as_image(heads: Tensor) -> Tensor:
         return heads.transpose(1, 2).reshape(batch, height, width, channels).permute(0, 3, 1, 2)
@@ -39,7 +40,7 @@ def psa_attention(
     if memory_format == torch.channels_last:
         image = as_image(value)
     else:
-        image = value.mT.reshape(batch, channels, height, width)
+        image = qkv.unflatten(1, (num_heads, per_head))[:, :, 2 * key_dim :].flatten(1, 2)
     positional = positional_branch(image, stencil, stencil_bias, norm)
     attended = as_image(_attend(query, key, value, key_dim**-0.5 if scale is None else scale))
     return (positional + attended).to(qkv.dtype).contiguous(memory_format=memory_format)
@@ -47,7 +48,9 @@ def psa_attention(
 
 def positional_branch(image: Tensor, stencil: Tensor, bias: Tensor | None, norm: BatchNormState | None) -> Tensor:
     bias = None if bias is None else bias.to(image.dtype)
-    convolved = functional.conv2d(image, stencil.to(image.dtype), bias, padding=1, groups=image.shape[1])
+    convolved = functional.conv2d(
+        image, stencil.to(image.dtype), bias, padding=stencil.shape[2] // 2, groups=image.shape[1]
+    )
     return convolved if norm is None else batch_norm(convolved, norm)
 
 
@@ -65,6 +68,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         attended = _RepeatableAttention.apply(scale, query, key, value)
     else:
         attended = functional.scaled_dot_product_attention(query, key, value, scale=scale)
+    if not query.is_cuda:
+        # On the CPU, a short row of scores that are all NaN is taken for a masked one, and gives zeros.
+        lost = query.isnan().any(3, keepdim=True) | key[:, :, :1].isnan().any(3, keepdim=True)
+        attended = attended * torch.ones_like(lost, dtype=attended.dtype).masked_fill(lost, torch.nan)
     return attended if attended.shape[3] == head_dim else attended[..., :head_dim]
 
 

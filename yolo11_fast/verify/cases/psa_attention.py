@@ -29,12 +29,15 @@ class Block:
     # "frozen" is eval mode with only `qkv` taking a gradient. "inference" is folded, with nothing taking one.
     mode: Literal["training", "eval", "frozen", "folded", "inference"] = "training"
     momentum: float | None = 0.03
+    areas: int = 1
+    stencil_size: int = 3
 
     def __call__(self, dtype: torch.dtype, device: torch.device) -> Inputs:
         channels, trainable = self.heads * self.head_dim, self.mode not in ("frozen", "inference")
         qkv = torch.randn(self.batch, channels + 2 * self.heads * self.key_dim, *self.size, device=device)
+        side = self.stencil_size
         # Every dtype holds these weights exactly, so that a twin which rounds them earns no extra tolerance.
-        stencil = (torch.randn(channels, 1, 3, 3, device=device) / 3).bfloat16().float()
+        stencil = (torch.randn(channels, 1, side, side, device=device) / side).bfloat16().float()
 
         def per_channel(takes_gradient: bool = False) -> Tensor:
             return (0.5 + torch.rand(channels, device=device)).requires_grad_(takes_gradient)
@@ -44,6 +47,7 @@ class Block:
             "stencil": stencil.requires_grad_(trainable),
             "num_heads": self.heads,
             "key_dim": self.key_dim,
+            "areas": self.areas,
         }
         if self.mode in ("folded", "inference"):
             return inputs | {"stencil_bias": per_channel(trainable)}
@@ -64,7 +68,7 @@ class Block:
     @property
     def flops(self) -> tuple[int, int]:
         """Two matrix products forward and four backward. Recomputed scores do not count."""
-        forward = 2 * self.rows * self.size[0] * self.size[1] * (self.key_dim + self.head_dim)
+        forward = 2 * self.rows * self.size[0] * self.size[1] // self.areas * (self.key_dim + self.head_dim)
         return forward, 0 if self.mode == "inference" else 2 * forward
 
 
@@ -75,15 +79,19 @@ def _unfused(
     *,
     num_heads: int,
     key_dim: int,
+    areas: int,
     stencil_bias: Tensor | None = None,
     norm: BatchNormState | None = None,
 ) -> Tensor:
-    """`mix` maps query, key and value, each (B, heads, channels, N), to a tensor shaped like the value."""
-    heads = qkv.flatten(2).unflatten(1, (num_heads, -1))
+    """`mix` maps query, key and value, each (B·areas, heads, channels, N / areas), to a tensor shaped like the last."""
+    batch, _, height, width = qkv.shape
+    heads = qkv.flatten(2).mT.reshape(batch * areas, height * width // areas, num_heads, -1).permute(0, 2, 3, 1)
     query, key, value = heads.split((key_dim, key_dim, heads.shape[2] - 2 * key_dim), 2)
-    shape = (qkv.shape[0], -1, *qkv.shape[2:])
-    positional = reference.positional_branch(value.reshape(shape), stencil, stencil_bias, norm)
-    return mix(query, key, value).reshape(shape) + positional
+
+    def as_image(part: Tensor) -> Tensor:
+        return part.unflatten(0, (batch, areas)).permute(0, 2, 3, 1, 4).reshape(batch, -1, height, width)
+
+    return as_image(mix(query, key, value)) + reference.positional_branch(as_image(value), stencil, stencil_bias, norm)
 
 
 def _with_score_matrix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -121,7 +129,7 @@ PEERS: dict[str, Callable[..., Tensor]] = {
 
 
 def _row(tag: Literal["tiny", "edge", "model"], name: str, block: Block, **options: Any) -> Case:
-    launches = (3 if block.mode == "training" else 1, {"inference": 0, "frozen": 3}.get(block.mode, 4))
+    launches = (3 if block.mode == "training" else 1 + (block.stencil_size > 3), 4 * (block.mode != "inference"))
     options |= {"launches": launches, "least_bytes": block.least_bytes, "flops": block.flops, "peers": PEERS}
     return Case("psa_attention", name, tag, block, psa_attention, reference.psa_attention, **options)
 
@@ -129,11 +137,26 @@ def _row(tag: Literal["tiny", "edge", "model"], name: str, block: Block, **optio
 FP32, FP16 = {"dtypes": (torch.float32,)}, {"dtypes": (torch.float16,)}
 PRODUCTS = ("attention_forward", "attention_query_gradient", "attention_key_value_gradient")
 HEADS = {"n": 2, "s": 4, "x": 6}
+# By scale and level of YOLO12: heads, areas and stride.
+AREA_LEVELS = {
+    "n-p4": (2, 4, 16),
+    "n-p5": (4, 1, 32),
+    "s-p4": (4, 4, 16),
+    "s-p5": (8, 1, 32),
+    "x-p4": (12, 4, 16),
+    "x-p5": (12, 1, 32),
+}
+AreaBlock = partial(Block, head_dim=32, stencil_size=7)
 
 CASES = [
     _row("tiny", "training", Block(1, 2, (7, 10))),
     _row("tiny", "eval", Block(2, 1, (3, 5), mode="eval"), **FP32),
     _row("tiny", "inference", Block(1, 2, (7, 10), mode="inference")),
+    _row("tiny", "areas", AreaBlock(2, 2, (12, 14), areas=2), **FP16),
+    _row("edge", "areas-that-split-rows", AreaBlock(1, 1, (4, 6), areas=3, mode="inference"), **FP16),
+    _row(
+        "edge", "areas-nchw-5x5", AreaBlock(1, 1, (4, 8), areas=2, stencil_size=5, layout=nchw, mode="folded"), **FP16
+    ),
     _row("edge", "frozen", Block(1, 2, (3, 5), mode="frozen"), **FP16),
     _row("edge", "folded", Block(2, 1, (3, 5), mode="folded"), **FP32),
     _row("edge", "cumulative-average", Block(2, 1, (3, 5), momentum=None), **FP32),
@@ -154,6 +177,9 @@ CASES = [
         for pixels in (640, 1280)
         if (scale, batch, pixels) != ("n", 16, 640)
     ),
+    _row("model", "12n-p4-b3-608x352", AreaBlock(3, 2, (22, 38), areas=4), compiled=True, tensor_cores=PRODUCTS),
+    _row("model", "12n-p4-b16-nchw", AreaBlock(16, 2, (40, 40), areas=4, layout=nchw)),
+    _row("model", "12n-p4-b1-inference", AreaBlock(1, 2, (40, 40), areas=4, mode="inference")),
     _row("model", "n-b1-640px", Block(1, 2, (20, 20))),
     _row("model", "n-b3-608x352", Block(3, 2, (11, 19))),
     _row("model", "n-b128-320px", Block(128, 2, (10, 10))),
@@ -163,4 +189,9 @@ CASES = [
     _row("model", "head-128-b16", Block(16, 2, (20, 20), key_dim=64, head_dim=128)),
     _row("model", "n-b1-inference", Block(1, 2, (20, 20), mode="inference")),
     _row("model", "x-b32-inference", Block(32, 6, (20, 20), mode="inference")),
+    *(
+        _row("model", f"12{level}-b16-{pixels}px", AreaBlock(16, heads, (pixels // stride,) * 2, areas=areas))
+        for level, (heads, areas, stride) in AREA_LEVELS.items()
+        for pixels in (640, 1280)
+    ),
 ]
