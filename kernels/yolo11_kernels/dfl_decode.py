@@ -4,7 +4,7 @@
     box = (cell centre ∓ distance) · stride,    score = sigmoid(class_logit)
 
 box_logits: (B, 4·reg_max, H, W) for each level; class_logits: (B, nc, H, W); decoded: (B, 4 + nc, A) in fp32.
-A program owns 64 cells of one level of one image. For each anchor, the forward reads 4·reg_max + nc logits and writes
+A program owns a tile of one level of one image. For each anchor, the forward reads 4·reg_max + nc logits and writes
 4 + nc floats. The backward reads both of those and writes the logits' gradients; it saves nothing of its own.
 """
 
@@ -19,17 +19,19 @@ from yolo11_kernels.levels import (
     Levels,
     Maps,
     anchor_count,
+    choose_tiling,
     corners_of,
     decode_distances,
     decode_side,
     describe_levels,
     describe_maps,
     distance_gradient,
-    load_channels,
+    load_class_blocks,
+    load_sides,
+    load_values,
     locate_tile,
     shapes_of,
     store_channels,
-    tiling,
 )
 
 
@@ -44,6 +46,7 @@ def _decode_forward(
     BINS: tl.constexpr,
     CLASSES: tl.constexpr,
     CLASS_BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     place = locate_tile(levels, TILE)
@@ -57,11 +60,13 @@ def _decode_forward(
     for coordinate in tl.static_range(4):
         tl.store(target + coordinate * anchors, box[coordinate] * place.stride, place.mask)
     if CLASSES:
-        for first in range(0, CLASSES, CLASS_BLOCK):
-            classes = first + tl.arange(0, CLASS_BLOCK)
-            scores = tl.sigmoid(load_channels(class_logits, place, classes, classes < CLASSES))
-            mask = place.mask[:, None] & (classes < CLASSES)[None, :]
-            tl.store(target[:, None] + (4 + classes)[None, :] * anchors, scores, mask)
+        for first in range(0, CLASSES, CLASS_BLOCK * DEPTH):
+            blocks = load_class_blocks(class_logits, place, first, CLASSES, CLASS_BLOCK, DEPTH)
+            for block in tl.static_range(DEPTH):
+                classes, logits = blocks[block]
+                scores = tl.sigmoid(logits)
+                mask = place.mask[:, None] & (classes < CLASSES)[None, :]
+                tl.store(target[:, None] + (4 + classes)[None, :] * anchors, scores, mask)
 
 
 @triton.jit(do_not_specialize=["batch_stride", "channel_stride", "anchor_stride"])
@@ -80,33 +85,34 @@ def _decode_backward(
     BINS: tl.constexpr,
     CLASSES: tl.constexpr,
     CLASS_BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     place = locate_tile(levels, TILE)
     source = gradient + place.image * batch_stride + place.anchor.to(tl.int64) * anchor_stride
-    bins = tl.arange(0, BINS)
+    bins, sides = tl.arange(0, BINS), load_sides(box_logits, place, REG_MAX, BINS)
+    by_box = load_values(source, channel_stride, place.mask, 4)
     for side in tl.static_range(4):
         sign = -1.0 if side < 2 and FORMAT != "ltrb" else 1.0
-        if FORMAT == "xywh":
-            by_centre = tl.load(source + side % 2 * channel_stride, place.mask, other=0)
-            by_distance = sign * 0.5 * by_centre + tl.load(
-                source + (2 + side % 2) * channel_stride, place.mask, other=0
-            )
-        else:
-            by_distance = sign * tl.load(source + side * channel_stride, place.mask, other=0)
-        distance, shares, _, _ = decode_side(box_logits, place, side, REG_MAX, BINS)
+        by_distance = sign * 0.5 * by_box[side % 2] + by_box[2 + side % 2] if FORMAT == "xywh" else sign * by_box[side]
+        distance, shares, _, _ = decode_side(sides[side], REG_MAX, BINS)
         by_logits = (by_distance * place.stride)[:, None] * distance_gradient(distance, shares, REG_MAX, BINS)
         store_channels(box_gradients, place, side * REG_MAX + bins, bins < REG_MAX, by_logits)
     if CLASSES:
-        for first in range(0, CLASSES, CLASS_BLOCK):
-            classes = first + tl.arange(0, CLASS_BLOCK)
-            scores = tl.sigmoid(load_channels(class_logits, place, classes, classes < CLASSES))
-            mask = place.mask[:, None] & (classes < CLASSES)[None, :]
-            by_scores = tl.load(source[:, None] + (4 + classes).to(tl.int64)[None, :] * channel_stride, mask, other=0)
-            store_channels(class_gradients, place, classes, classes < CLASSES, by_scores * scores * (1 - scores))
+        for first in range(0, CLASSES, CLASS_BLOCK * DEPTH):
+            blocks = load_class_blocks(class_logits, place, first, CLASSES, CLASS_BLOCK, DEPTH)
+            for block in tl.static_range(DEPTH):
+                classes, logits = blocks[block]
+                scores = tl.sigmoid(logits)
+                mask = place.mask[:, None] & (classes < CLASSES)[None, :]
+                by_scores = tl.load(
+                    source[:, None] + (4 + classes).to(tl.int64)[None, :] * channel_stride, mask, other=0
+                )
+                store_channels(class_gradients, place, classes, classes < CLASSES, by_scores * scores * (1 - scores))
 
 
 def _launch(
+    name: str,
     kernel: triton.JITFunction,
     lists: Sequence[Sequence[torch.Tensor]],
     rest: Sequence[object],
@@ -114,13 +120,12 @@ def _launch(
     box_format: str,
 ) -> None:
     """`lists` starts with the box logits and the class logits, of which there may be none."""
-    boxes, classes = lists[:2]
-    shapes, (batch, channels) = shapes_of(boxes), boxes[0].shape[:2]
-    tiles, constants = tiling(shapes, channels // 4, classes[0].shape[1] if classes else 0)
-    levels = describe_levels(shapes, tuple(strides), channels // 4, along_cells=True)
-    maps = [describe_maps(tensors) if tensors else None for tensors in lists]
+    boxes = lists[0]
+    box_maps, maps = describe_maps(boxes), [describe_maps(tensors) if tensors else None for tensors in lists[1:]]
+    tiles, constants = choose_tiling(name, box_maps, maps[0])
+    levels = describe_levels(shapes_of(boxes), tuple(strides), constants["TILE"], along_cells=True)
     with on_device_of(boxes[0]):
-        kernel[(batch * tiles,)](levels, *maps, *rest, FORMAT=box_format, **constants)
+        kernel[(boxes[0].shape[0] * tiles,)](levels, box_maps, *maps, *rest, FORMAT=box_format, **constants)
 
 
 def forward(
@@ -131,7 +136,7 @@ def forward(
     box_format: str,
 ) -> None:
     """Fill the contiguous `decoded`."""
-    _launch(_decode_forward, (box_logits, class_logits), (decoded,), strides, box_format)
+    _launch("dfl_decode.forward", _decode_forward, (box_logits, class_logits), (decoded,), strides, box_format)
 
 
 def backward(
@@ -145,4 +150,4 @@ def backward(
 ) -> None:
     """Fill `box_gradients` and `class_gradients` from `gradient`, which is that of the decoded tensor."""
     lists = (box_logits, class_logits, box_gradients, class_gradients)
-    _launch(_decode_backward, lists, (gradient, *gradient.stride()), strides, box_format)
+    _launch("dfl_decode.backward", _decode_backward, lists, (gradient, *gradient.stride()), strides, box_format)

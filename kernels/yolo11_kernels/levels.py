@@ -9,7 +9,7 @@ says. So sizes travel disguised as odd numbers, and what wide loads need to know
 """
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
+from yolo11_kernels.choices import choose
 from yolo11_kernels.exponentials import fast_exp
 from yolo11_kernels.launch import cdiv, next_power_of_2
 
@@ -65,7 +66,16 @@ class Tiling(NamedTuple):
     constants: dict[str, int]
 
 
-def _disguised(values: Iterable[int], unit: int = 1) -> tuple[int, ...]:
+class Stream(NamedTuple):
+    """The launch config of such a kernel."""
+
+    tile: int  # Cells for each program.
+    warps: int
+    bytes_at_once: int  # How much of a cell's class logits is requested before any of it is used.
+
+
+def disguised(values: Iterable[int], unit: int = 1) -> tuple[int, ...]:
+    """As odd numbers above 1, on which Triton does not specialise. A kernel undoes it with `revealed`."""
     return tuple(value // unit * 2 + 3 for value in values)
 
 
@@ -73,35 +83,52 @@ def shapes_of(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:
     return tuple([tensor.shape[2:] for tensor in tensors])
 
 
-def _tile_size(reg_max: int) -> int:
-    return min(64, 1024 // next_power_of_2(reg_max))  # 16 logits of a side to each thread of two warps.
+@cache
+def _streams(reg_max: int) -> tuple[Stream, ...]:
+    tile = min(64, 1024 // next_power_of_2(reg_max))  # 16 logits of a side to each thread of two warps.
+    shapes = (tile, 2), (tile, 4), (2 * tile, 4), (tile // 2, 1)
+    return tuple(Stream(*shape, bytes_at_once) for bytes_at_once in (160, 32) for shape in shapes)
 
 
 @lru_cache(maxsize=256)
-def tiling(shapes: tuple[tuple[int, ...], ...], reg_max: int, classes: int) -> Tiling:
+def tiling(shapes: tuple[tuple[int, ...], ...], reg_max: int, classes: int, stream: Stream | None = None) -> Tiling:
+    tile, warps, _ = stream or _streams(reg_max)[0]
     constants = {
         "REG_MAX": reg_max,
         "BINS": next_power_of_2(reg_max),
         "CLASSES": classes,
         "CLASS_BLOCK": min(16, next_power_of_2(classes)),  # One 32-byte sector of fp16, and 80 has no remainder.
-        "TILE": _tile_size(reg_max),
-        "num_warps": 2,
+        "TILE": tile,
+        "num_warps": warps,
     }
-    return Tiling(sum(cdiv(height * width, constants["TILE"]) for height, width in shapes), constants)
+    return Tiling(sum(cdiv(height * width, tile) for height, width in shapes), constants)
+
+
+def choose_tiling(name: str, box_maps: Maps, class_maps: Maps | None) -> Tiling:
+    """A `tiling` whose constants include DEPTH, for `load_class_blocks`."""
+    first, scores = box_maps.pointers[0], (class_maps or box_maps).pointers[0]
+    classes, reg_max = scores.shape[1] if class_maps else 0, first.shape[1] // 4
+    key = (*first.shape, classes, scores.element_size(), box_maps.adjacent.value)
+    stream = choose(name, first.device.index, key, _streams(reg_max))
+    tiles, constants = tiling(shapes_of(box_maps.pointers), reg_max, classes, stream)
+    # Without wide loads, each logit takes a register and an address of its own.
+    is_wide = class_maps is not None and class_maps.alignment.value == VECTOR and class_maps.adjacent.value
+    blocks, most = max(cdiv(classes, 16), 1), max(stream.bytes_at_once // (16 * scores.element_size()), 1)
+    return Tiling(tiles, constants | {"DEPTH": cdiv(blocks, cdiv(blocks, most)) if is_wide else 1})
 
 
 @lru_cache(maxsize=256)
 def describe_levels(
-    shapes: tuple[tuple[int, ...], ...], strides: tuple[float, ...], reg_max: int = 16, along_cells: bool = False
+    shapes: tuple[tuple[int, ...], ...], strides: tuple[float, ...], tile: int = 64, along_cells: bool = False
 ) -> Levels:
     """`along_cells` asks for wide access along the anchors, at the price of a second compilation for odd sizes."""
     cells = [height * width for height, width in shapes]
     alignment = VECTOR if along_cells and not any(count % VECTOR for count in cells) else 1
     return Levels(
-        heights=_disguised(height for height, _ in shapes),
-        widths=_disguised(width for _, width in shapes),
-        first_anchors=_disguised(accumulate(cells, initial=0), alignment),
-        first_tiles=_disguised(accumulate((cdiv(count, _tile_size(reg_max)) for count in cells), initial=0)),
+        heights=disguised(height for height, _ in shapes),
+        widths=disguised(width for _, width in shapes),
+        first_anchors=disguised(accumulate(cells, initial=0), alignment),
+        first_tiles=disguised(accumulate((cdiv(count, tile) for count in cells), initial=0)),
         strides=tuple(map(float, strides)),
         alignment=tl.constexpr(alignment),
     )
@@ -109,6 +136,13 @@ def describe_levels(
 
 def describe_maps(tensors: Sequence[torch.Tensor]) -> Maps:
     return Maps(tuple(tensors), *_layout(shapes_of(tensors), tuple([tensor.stride() for tensor in tensors])))
+
+
+def describe_tiles(tensors: Sequence[torch.Tensor], strides: tuple[float, ...], tile: int) -> tuple[Levels, Maps, int]:
+    """For a kernel that takes one list of levels by `locate_tile`, with its number of programs."""
+    shapes, maps = shapes_of(tensors), describe_maps(tensors)
+    programs = tensors[0].shape[0] * sum([cdiv(height * width, tile) for height, width in shapes])
+    return describe_levels(shapes, strides, tile, runs_along_cells(maps)), maps, programs
 
 
 def runs_along_cells(maps: Maps) -> bool:
@@ -134,7 +168,7 @@ def _layout(shapes: tuple[tuple[int, ...], ...], strides: tuple[tuple[int, ...],
         [stride[2] for stride in strides] if ragged else None,
     )
     alignment = 1 if any(stride % VECTOR for axis in given for stride in axis or ()) else VECTOR
-    return (*(axis and _disguised(axis, alignment) for axis in given), adjacent, tl.constexpr(alignment))
+    return (*(axis and disguised(axis, alignment) for axis in given), adjacent, tl.constexpr(alignment))
 
 
 @triton.jit
@@ -147,8 +181,8 @@ def of_level(values: tl.tuple, level: tl.tensor, SHIFT: tl.constexpr = 0) -> tl.
 
 
 @triton.jit
-def revealed(disguised: tl.tensor) -> tl.tensor:
-    return (disguised >> 1) - 1
+def revealed(value: tl.tensor) -> tl.tensor:
+    return (value >> 1) - 1
 
 
 @triton.jit
@@ -191,6 +225,55 @@ def locate_anchors(levels: Levels, image: tl.tensor, anchor: tl.tensor, mask: tl
     level = _level_of(levels.first_anchors, anchor // levels.alignment)
     cell = anchor - revealed(of_level(levels.first_anchors, level)) * levels.alignment
     return _place(levels, image, level, cell, anchor, mask)
+
+
+@triton.jit
+def locate_block(levels: Levels, BLOCK: tl.constexpr) -> Place:
+    """This program's anchors, of any levels, in a grid of batch × ⌈anchors / BLOCK⌉ programs."""
+    anchors = anchor_count(levels)
+    blocks = (anchors + BLOCK - 1) // BLOCK
+    anchor = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    return locate_anchors(levels, tl.program_id(0) // blocks, anchor, anchor < anchors)
+
+
+@triton.jit
+def narrowed(place: Place, mask: tl.tensor) -> Place:
+    return Place(place.image, place.level, place.cell, place.anchor, place.row, place.column, place.stride, mask)
+
+
+@triton.jit
+def slot_of(levels: Levels, place: Place) -> tl.tensor:
+    """The offset in a (batch, anchors) tensor."""
+    return place.image * anchor_count(levels) + place.anchor
+
+
+@triton.jit
+def any_of(mask: tl.tensor) -> tl.tensor:
+    return tl.max(mask.to(tl.int32)) > 0
+
+
+@triton.jit
+def flagged_positions(order: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Where COUNT flags stand, from the `first`-th on, or the vector's length. `order` is the flags' running sum."""
+    gaps = tl.sum((tl.maximum(order - first, 0)[None, :] == tl.arange(0, COUNT)[:, None]).to(tl.int32), 1)
+    # Triton would repeat a plain reduction in the layout of each of its users, but it does not repeat a scan.
+    return tl.cumsum(gaps, 0)
+
+
+@triton.jit
+def locate_flagged(levels: Levels, place: Place, order: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> Place:
+    """The anchors at the `flagged_positions` of a block or tile."""
+    position = flagged_positions(order, first, COUNT)
+    return locate_anchors(levels, place.image, tl.min(place.anchor, 0) + position, position < order.shape[0])
+
+
+@triton.jit
+def load_values(first: tl.tensor, step: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """COUNT values in fp32, `step` elements apart."""
+    values = ()
+    for index in tl.static_range(COUNT):
+        values += (tl.load(first + index * step, mask, other=0).to(tl.float32),)  # type: ignore[assignment]
+    return values
 
 
 @triton.jit
@@ -237,18 +320,38 @@ def load_channels(maps: Maps, place: Place, channels: tl.tensor, wanted: tl.tens
 
 
 @triton.jit
+def load_class_blocks(
+    maps: Maps, place: Place, first: tl.tensor, CLASSES: tl.constexpr, CLASS_BLOCK: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tuple:
+    """DEPTH pairs of classes and their logits, from class `first` on. Their loads are all in flight together."""
+    blocks = ()
+    for block in tl.static_range(DEPTH):
+        classes = first + block * CLASS_BLOCK + tl.arange(0, CLASS_BLOCK)
+        blocks += ((classes, load_channels(maps, place, classes, classes < CLASSES)),)  # type: ignore[assignment]
+    return blocks
+
+
+@triton.jit
 def store_channels(maps: Maps, place: Place, channels: tl.tensor, wanted: tl.tensor, values: tl.tensor) -> None:
     tl.store(channel_pointers(maps, place, channels), values, place.mask[:, None] & wanted[None, :])
 
 
 @triton.jit
-def decode_side(maps: Maps, place: Place, side: tl.constexpr, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
+def load_sides(maps: Maps, place: Place, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
+    """The (anchors, bins) logits of all four sides. A load after a store would have to wait for its turn."""
+    bins, sides = tl.arange(0, BINS), ()
+    for side in tl.static_range(4):
+        sides += (load_channels(maps, place, side * REG_MAX + bins, bins < REG_MAX),)  # type: ignore[assignment]
+    return sides
+
+
+@triton.jit
+def decode_side(logits: tl.tensor, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
     """One side's distance in cells, the softmax over its bins, their largest logit, and Σ exp(logit − largest).
 
     With one bin the logit is the distance, and the rest are placeholders.
     """
     bins = tl.arange(0, BINS)
-    logits = load_channels(maps, place, side * REG_MAX + bins, bins < REG_MAX)
     if REG_MAX == 1:
         distance = tl.sum(logits, 1)
         shares, peak, total = logits, distance, tl.full(distance.shape, 1, tl.float32)
@@ -266,11 +369,12 @@ def decode_side(maps: Maps, place: Place, side: tl.constexpr, REG_MAX: tl.conste
 @triton.jit
 def decode_distances(maps: Maps, place: Place, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
     """Left, top, right and bottom, in cells."""
+    left, top, right, bottom = load_sides(maps, place, REG_MAX, BINS)
     return (
-        decode_side(maps, place, 0, REG_MAX, BINS)[0],
-        decode_side(maps, place, 1, REG_MAX, BINS)[0],
-        decode_side(maps, place, 2, REG_MAX, BINS)[0],
-        decode_side(maps, place, 3, REG_MAX, BINS)[0],
+        decode_side(left, REG_MAX, BINS)[0],
+        decode_side(top, REG_MAX, BINS)[0],
+        decode_side(right, REG_MAX, BINS)[0],
+        decode_side(bottom, REG_MAX, BINS)[0],
     )
 
 
@@ -293,4 +397,8 @@ def corners_of(place: Place, distances: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def scaled(box: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    return box[0] * factor, box[1] * factor, box[2] * factor, box[3] * factor
+    """The four lengths times `factor`. A rotated box's cosine and sine follow them unchanged."""
+    result = ()
+    for index in tl.static_range(len(box)):
+        result += (box[index] * factor if index < 4 else box[index],)  # type: ignore[assignment]
+    return result

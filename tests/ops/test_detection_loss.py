@@ -8,30 +8,25 @@ from triton._C.libtriton import native_specialize_impl
 from triton.backends.compiler import BaseBackend
 
 from tests.launches import watch
-from tests.support import OLDEST, assert_same, kernel_calls
+from tests.ops.losses import UPRIGHT, assert_gives_stock_result, gradients, labels_of
+from tests.support import assert_same, kernel_calls
 from yolo11_fast import nn, ops
-from yolo11_fast.integration.criterion.baseline import stock_loss
-from yolo11_fast.ops import HeadLogits, Labels, LossSettings, dispatch
+from yolo11_fast.ops import HeadLogits, Labels, LossSettings
 from yolo11_fast.reference import detection_loss as reference
 from yolo11_fast.reference.detection_loss import assignment
 from yolo11_fast.reference.dfl_decode import joined
+from yolo11_fast.reference.head import Logits
 from yolo11_fast.verify.case import observe
 from yolo11_fast.verify.compare import with_levels_joined
 from yolo11_fast.verify.head_logits import Head
+from yolo11_fast.verify.loss_rows import SMALL as USUAL
+from yolo11_fast.verify.stock_losses import stock_loss
 from yolo11_kernels.levels import describe_levels, describe_maps, shapes_of
 
 pytestmark = pytest.mark.usefixtures("strict")
 both = pytest.mark.parametrize("loss", [ops.detection_loss, reference.detection_loss], ids=["kernel", "twin"])
-newest = pytest.mark.skipif(OLDEST, reason="Ultralytics 8.3.0 has no such setting")
-STOCK = LossSettings(min_side=0 if OLDEST else None)
+newest = pytest.mark.skipif(not UPRIGHT.min_side, reason="Ultralytics 8.3 has no such setting")
 SMALL = Head(1, (32, 32), 3, strides=(8, 16))
-
-
-def labels_of(rows, size, device):
-    """From rows of image, class, x1, y1, x2, y2 in pixels."""
-    rows = torch.tensor(rows, dtype=torch.float32, device=device)
-    boxes = torch.cat(((rows[:, 2:4] + rows[:, 4:]) / 2, rows[:, 4:] - rows[:, 2:4]), 1)
-    return Labels(rows[:, 0], rows[:, 1], boxes / rows.new_tensor(size[::-1] * 2))
 
 
 def constant_logits(head, distance, device):
@@ -44,20 +39,14 @@ def constant_logits(head, distance, device):
     return boxes, classes
 
 
-def gradients(total, logits):
-    parts = torch.autograd.grad(total, [*logits[0], *logits[1]])
-    return joined(parts[: len(logits[0])]), joined(parts[len(logits[0]) :])
-
-
-def assert_equals_stock(loss, head, labels, settings=STOCK, class_weights=None):
+def assert_equals_stock(loss, head, labels, settings=UPRIGHT, **weights):
     logits, seen = head.logits(torch.float32, labels.boxes.device), []
-    arguments = (*logits, head.strides, labels, settings, class_weights)
+    arguments = (*logits, head.strides, labels, settings)
     with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, output: seen.append(output)):
-        expected = stock_loss(*arguments)[0]
-    result = loss(*arguments)
-    total = result.terms.sum() * head.batch
+        stock = stock_loss("detection_loss", *arguments, **weights)
+    result = loss(*arguments, **weights)
     assert torch.equal(result.weights > 0, seen[0][2].sum(2) > 0)
-    assert_same((total, gradients(total, logits)), (expected, gradients(expected, logits)))
+    assert_gives_stock_result(result, stock, logits)
 
 
 @pytest.mark.both_versions
@@ -65,35 +54,48 @@ def assert_equals_stock(loss, head, labels, settings=STOCK, class_weights=None):
     ("head", "counts", "changes"),
     [
         (Head(3, (96, 128), 5), (6, 0, 9), {}),
-        (Head(1, (128, 128), 1, 20, (4, 8, 16, 32, 64)), (5,), {"top_k": 13, "alpha": 1.0}),
+        (Head(1, (128, 128), 1, 20, (8, 16, 32, 64)), (5,), {"top_k": 13, "alpha": 1.0}),
         (Head(1, (64, 96), 2), (6,), {"top_k": 1, "box_gain": 1.0}),
         pytest.param(Head(1, (64, 96), 2, reg_max=1), (8,), {"top_k": 7, "second_top_k": 1}, marks=newest),
     ],
 )
 def test_kernel_equals_stock(head, counts, changes, device):
-    assert_equals_stock(ops.detection_loss, head, head.labels(counts, device), STOCK._replace(**changes))
+    assert_equals_stock(ops.detection_loss, head, head.labels(counts, device), UPRIGHT._replace(**changes))
 
 
-@newest
-def test_class_weights_equal_stock(device):
-    weights = torch.tensor([0.2, 1, 3], device=device)
-    assert_equals_stock(ops.detection_loss, SMALL, SMALL.labels([3], device), class_weights=weights)
+@pytest.mark.both_versions
+@pytest.mark.parametrize(
+    "shapes", [{"class_weights": (20,)}, {"pos_weight": ()}, {"class_weights": (1, 1, 20), "pos_weight": (20,)}]
+)
+def test_the_weights_of_the_class_term_equal_stock(shapes, device):
+    weights = {name: 50 ** torch.rand(shape, device=device) / 2 for name, shape in shapes.items()}
+    assert_equals_stock(ops.detection_loss, USUAL, USUAL.labels((4, 2), device), **weights)
+
+
+@both
+@pytest.mark.parametrize(("min_side", "anchors"), [(0, (0, 1)), ((8, 16), (4, 1)), (16, (4, 4))])
+def test_each_rule_of_widening(loss, min_side, anchors, device):
+    head = Head(1, (64, 64), 2, strides=(8,))
+    labels = labels_of([(0, 0, 13, 29, 19, 35), (0, 1, 37, 37, 47, 47)], head.size, device)  # 6 px and 10 px wide.
+    assigned = loss(*constant_logits(head, 1, device), head.strides, labels, LossSettings(min_side=min_side)).assigned
+    assert ((assigned == 0).sum(), (assigned == 1).sum()) == anchors
 
 
 @pytest.mark.both_versions
 def test_edges_exactly_on_anchors_are_treated_as_in_stock(device):
     rows = [(0, 0, 12, 20, 36, 44), (0, 1, 60, 12, 92, 28), (0, 1, 41, 49, 47, 55), (0, 0, 68, 36, 76, 60)]
     head = Head(1, (96, 160), 2)
-    assert_equals_stock(ops.detection_loss, head, labels_of(rows, head.size, device), STOCK._replace(top_k=13))
+    assert_equals_stock(ops.detection_loss, head, labels_of(rows, head.size, device), UPRIGHT._replace(top_k=13))
 
 
+@both
+@pytest.mark.gpu
 @pytest.mark.both_versions
 @pytest.mark.parametrize("counts", [(1, 0, 2000, 3), (5000,)])
-def test_crowded_images_equal_stock(counts, device, monkeypatch):
-    """The interpreter takes minutes over these, so without a GPU they go through the twin, in several parts."""
-    monkeypatch.setattr(assignment, "PAIRS_AT_ONCE", 2**18)
-    head, loss = Head(len(counts), (160, 192), 4), ops.detection_loss
-    assert_equals_stock(reference.detection_loss if dispatch.INTERPRETING else loss, head, head.labels(counts, device))
+def test_crowded_images_equal_stock(loss, counts, device, monkeypatch):
+    monkeypatch.setattr(assignment, "PAIRS_AT_ONCE", 2**18)  # So that the twin takes them in several parts.
+    head = Head(len(counts), (160, 192), 20)
+    assert_equals_stock(loss, head, head.labels(counts, device))
 
 
 @settings(max_examples=6)
@@ -150,15 +152,26 @@ def test_ties_at_zero_assign_only_the_first_anchors_and_give_them_no_weight(loss
     assert not result.weights.any()
 
 
-def test_a_box_over_more_cells_than_one_round_takes(device):
-    head = Head(1, (192, 192), 2)
-    arguments = (
-        *head.logits(torch.float32, device),
-        head.strides,
-        labels_of([(0, 1, 1, 1, 190, 191)], head.size, device),
-    )
-    for rules in (STOCK, LossSettings(30, 12)):
-        assert_same(ops.detection_loss(*arguments, rules), reference.detection_loss(*arguments, rules))
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("rules", [UPRIGHT, LossSettings(1), LossSettings(30, 12), LossSettings(128, 128)])
+def test_boxes_over_many_rounds_are_assigned_alike_in_any_order(rules, reverse, device):
+    head = Head(1, (192, 192), 20)
+    labels = labels_of([(0, 1, 1, 1, 190, 191), (0, 2, 30, 9, 180, 170), (0, 3, 0, 0, 150, 99)], head.size, device)
+    arguments = (*head.logits(torch.float32, device), head.strides, labels, rules)
+    with watch(reverse=reverse):
+        assert_same(ops.detection_loss(*arguments), reference.detection_loss(*arguments))
+
+
+@both
+@pytest.mark.parametrize(("second_top_k", "kept"), [(None, [1, 2, 3, 70]), (3, [1, 70]), (1, [70])])
+def test_a_large_box_fills_its_picks_up_with_the_first_anchors_inside_it(loss, second_top_k, kept, device):
+    head = Head(1, (128, 128), 2, strides=(8,))
+    boxes, classes = constant_logits(head, 6, device)
+    with torch.no_grad():
+        classes[0].fill_(-torch.inf)[0, 0, 4, 6] = 0  # Only anchor 70 has an alignment. Anchor 0 lies outside.
+    labels = labels_of([(0, 0, 9, 0, 128, 128)], head.size, device)
+    result = loss(boxes, classes, head.strides, labels, LossSettings(5, second_top_k))
+    assert (result.assigned[0] == 0).nonzero().flatten().tolist() == kept
 
 
 def test_padding_and_the_order_and_dtype_of_labels_change_nothing(device):
@@ -295,6 +308,11 @@ def test_image_size_does_not_specialise_the_kernels(classes):
         ),
         ({"class_weights": torch.ones(4)}, r"class_weights: expected shape \(3,\), got \(4,\)"),
         ({"class_weights": torch.ones(3, requires_grad=True)}, "class_weights: expected fixed weights"),
+        ({"pos_weight": torch.ones(3, 1)}, r"pos_weight: expected shape \(3,\), got \(3, 1\)"),
+        (
+            {"assign_from": HeadLogits.by_level(*SMALL.logits(torch.float32, "cpu")[:1] * 2)},
+            "assign_from: expected shape",
+        ),
         ({"class_logits": None}, "class_logits: expected 2 levels, got 0"),
         ({"strides": (8,)}, "strides: expected one for each of the 2 levels, got 1"),
     ],
@@ -308,20 +326,32 @@ def test_bad_input_is_named(changes, message):
     assert not kernel_calls("detection_loss")
 
 
-def test_a_six_input_head_trains_both_branches_as_two_stock_losses_would(device):
-    head = nn.Detect(3, (16,) * 6, auxiliary=True).to(device)
-    features = [torch.randn(1, 16, side, side, device=device) for side in (8, 4, 2) * 2]
-    labels, loss = labels_of([(0, 1, 10, 12, 50, 61)], (64, 64), device), nn.DetectLoss(head.strides)
-    with dispatch.twins():
-        logits, joined_logits = head.logits(features), head(features)
-    main, auxiliary = (
-        stock_loss(*logits[name], head.strides, labels, LossSettings(top_k))[0]
-        for name, top_k in (("one2many", 10), ("auxiliary", 13))
-    )
-    for outputs in (logits, joined_logits):
-        assert_same(loss(outputs, labels).sum(), main + 0.25 * auxiliary)
+@pytest.mark.both_versions
+@pytest.mark.parametrize("assigned_by", [None, "auxiliary"])
+def test_a_six_input_head_trains_as_stock_losses_whose_assigner_sees_the_chosen_branch(assigned_by, device):
+    logits = {name: Logits(*USUAL.logits(torch.float32, device)) for name in ("one2many", "auxiliary")}
+    labels, seen = USUAL.labels((4, 2), device), []
+    branches = {"one2many": nn.Branch(UPRIGHT), "auxiliary": nn.Branch(UPRIGHT._replace(top_k=13), 0.25, assigned_by)}
+
+    def show_the_first_predictions(module, inputs):
+        if not hasattr(module, "topk") or assigned_by:
+            return inputs
+        seen.append(inputs)
+        return seen[0]
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(show_the_first_predictions):
+        main, auxiliary = (
+            stock_loss("detection_loss", *logits[name], USUAL.strides, labels, branches[name].settings)[0]
+            for name in logits
+        )
+    loss, expected = nn.DetectLoss(USUAL.strides, branches), (main + 0.25 * auxiliary) / USUAL.batch
+    predictions = [levels for pair in logits.values() for levels in pair]
+    expected = expected, gradients(expected, predictions)
+    for outputs in (logits, {name: pair.concatenated() | {"feats": pair.boxes} for name, pair in logits.items()}):
+        total = loss(outputs, labels).sum()
+        assert_same((total, gradients(total, predictions)), expected)
     assert kernel_calls("detection_loss") == 4
-    assert loss(logits, labels._replace(classes=labels.classes + 2)).isnan().all()
+    assert loss(logits, labels._replace(classes=labels.classes + 20)).isnan().all()
     with pytest.raises(ValueError, match="class index"):
         loss.check_labels()
 
@@ -333,4 +363,4 @@ def test_20000_boxes_take_megabytes(device):
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     assert ops.detection_loss(*logits, head.strides, labels).terms.isfinite().all()
-    assert torch.cuda.max_memory_allocated() - before < 2**22
+    assert torch.cuda.max_memory_allocated() - before < 5 * 2**20

@@ -36,6 +36,7 @@ ATTENTION = r"psa_attention-[nsx]-b(16|64)-(640|1280)px"
 AREA_ATTENTION = r"psa_attention-12[nsx]-p[45]-b16-(640|1280)px"
 DECODE = r"dfl_decode-b(16|64)-(640|1280)(-gradient)?"
 LOSS = r"detection_loss-b(16|64)-(640|1280)-(14|100|2000)-boxes"
+TASK_LOSSES = r"(mask|keypoint|oriented)_loss-b16-640-(14-boxes|joined)"
 LARGE_NORM = r"batch_norm_act-(n-b(16|64)-stem|s-b16-p3|x-b16-p2)"
 BATCHED_NMS = r"non_max_suppression-b32-(predict|validate)"
 STEP = r"yolo11({})-640px-(AdamW|MuSGD)"
@@ -56,6 +57,9 @@ TARGETS = (
     Target("op", r"detection_loss-b64-(640|1280)-14-boxes", "bandwidth_share", 0.8, how="≥"),
     Target("op", LOSS, "syncs", 0, how="≤"),
     Target("op", r"detection_loss-.*-500-boxes", "extra_mib", 20),
+    Target("op", TASK_LOSSES, "wall_ms", 10),
+    Target("op", r"(mask|keypoint|oriented)_loss-.*|task_aligned_assign-.*", "syncs", 0, how="≤"),
+    Target("op", r"mask_loss-b16-640-.*", "extra_mib", 10),
     Target("op", LARGE_NORM, "bandwidth_share", 0.8, how="≥"),
     Target("op", BATCHED_NMS, "wall_ms", 10),
     Target("op", BATCHED_NMS, "wall_ms", 3, against="batched_nms"),

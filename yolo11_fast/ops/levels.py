@@ -20,6 +20,8 @@ class HeadLogits(NamedTuple):
 
     @staticmethod
     def by_level(box_logits: Sequence[Tensor], class_logits: Sequence[Tensor]) -> "HeadLogits":
+        _check_is_list("box_logits", box_logits)
+        _check_is_list("class_logits", class_logits)
         return HeadLogits([*box_logits, *class_logits], "levels", [len(box_logits)])
 
     @staticmethod
@@ -54,12 +56,32 @@ class HeadLogits(NamedTuple):
         if packing == "channels":
             return [level[:, : sizes[0]] for level in tensors], [level[:, sizes[0] :] for level in tensors]
         shapes = list(zip(sizes[::2], sizes[1::2], strict=True))
-        cells = [height * width for height, width in shapes]
-        boxes, classes = (
-            [level.unflatten(2, shape) for level, shape in zip(tensor.split(cells, 2), shapes, strict=True)]
-            for tensor in tensors
-        )
-        return boxes, classes
+        return split_levels(tensors[0], shapes), split_levels(tensors[1], shapes)
+
+
+def split_levels(joined: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """A (batch, channels, anchors) tensor as one view for each level."""
+    cells = [height * width for height, width in shapes]
+    return [level.unflatten(2, shape) for level, shape in zip(joined.split(cells, 2), shapes, strict=True)]
+
+
+def as_levels(tensors: Sequence[Tensor], box_logits: Sequence[Tensor]) -> list[Tensor]:
+    """From what `checked_output` returned."""
+    return (
+        split_levels(tensors[0], [level.shape[2:] for level in box_logits]) if tensors[0].ndim == 3 else list(tensors)
+    )
+
+
+def checked_output(name: str, output: Tensor | Sequence[Tensor], box_logits: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors of one more output of a head: one for each level, or one with the anchors of all."""
+    if not isinstance(output, Tensor):
+        _check_list(name, output, box_logits)
+        return list(output)
+    check_float(name, output, "batch, channels, anchors")
+    anchors = sum([level.shape[2] * level.shape[3] for level in box_logits])
+    check_shape(name, output, (box_logits[0].shape[0], max(output.shape[1], 1), anchors))
+    check_device(name, output, box_logits[0].device)
+    return [output]
 
 
 def check_levels(box_logits: Sequence[Tensor], class_logits: Sequence[Tensor] | None, strides: Sequence[float]) -> None:
@@ -80,9 +102,13 @@ def check_levels(box_logits: Sequence[Tensor], class_logits: Sequence[Tensor] | 
             raise ValueError(f"strides: expected positive, finite numbers, got {strides}")
 
 
-def _check_list(name: str, levels: Sequence[Tensor], box_logits: Sequence[Tensor]) -> None:
+def _check_is_list(name: str, levels: Sequence[Tensor]) -> None:
     if not isinstance(levels, list | tuple):
         raise TypeError(f"{name}: expected a list or tuple with one tensor for each level, got {type(levels).__name__}")
+
+
+def _check_list(name: str, levels: Sequence[Tensor], box_logits: Sequence[Tensor]) -> None:
+    _check_is_list(name, levels)
     if not levels or len(levels) != len(box_logits):
         raise ValueError(f"{name}: expected {len(box_logits) or 'one or more'} levels, got {len(levels)}")
     for index, (level, boxes) in enumerate(zip(levels, box_logits, strict=True)):

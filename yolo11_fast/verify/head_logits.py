@@ -37,14 +37,43 @@ class Head:
         classes = [2 * noise - 3 for noise in self._noise(self.classes, device)]
         return self._laid_out(boxes, dtype), self._laid_out(classes, dtype)
 
-    def labels(self, counts: Sequence[int], device: torch.device | str) -> Labels:
+    def labels(self, counts: Sequence[int], device: torch.device | str, rotated: bool = False) -> Labels:
         """`counts[i]` boxes in image i, from 6 px to a size that shrinks as an image fills, as in real sets."""
         images = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts, dtype=torch.long))
         smallest, largest = 6 / max(self.size), (3 / torch.tensor(counts).sqrt()).clamp(max=1)[images, None]
         sides = smallest * (largest / smallest) ** (0.8 * torch.rand(len(images), 1) + 0.2 * torch.rand(len(images), 2))
         centres = sides / 2 + (1 - sides) * torch.rand(len(images), 2)
-        columns = images, torch.randint(self.classes, images.shape), torch.cat((centres, sides), 1)
+        angles = [(torch.rand(len(images), 1) - 0.25) * torch.pi] if rotated else []
+        columns = images, torch.randint(self.classes, images.shape), torch.cat((centres, sides, *angles), 1)
         return Labels(*(column.to(device, torch.float32) for column in columns))
+
+    def outputs(self, channels: int, dtype: torch.dtype, device: torch.device | str, scale: float = 1) -> list[Tensor]:
+        """The levels of a third output: mask coefficients, keypoints or angles."""
+        return self._laid_out([scale * noise for noise in self._noise(channels, device)], dtype)
+
+    def prototypes(self, channels: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+        values = torch.randn(self.batch, channels, self.size[0] // 4, self.size[1] // 4, device=device)
+        layout = torch.contiguous_format if self.layout == "nchw" else torch.channels_last
+        return torch.nn.functional.silu(values).to(dtype, memory_format=layout).requires_grad_()
+
+    def masks(self, labels: Labels, size: Sequence[int], overlap: bool) -> Tensor:
+        """An ellipse in each box: one mask for each label or, with `overlap`, numbered in one mask for each image."""
+        x, y, width, height = labels.boxes.T[..., None]
+        rows, columns = ((torch.arange(pixels, device=x.device) + 0.5) / pixels for pixels in size)
+        inside = (((rows - y) / height) ** 2)[:, :, None] < (0.25 - ((columns - x) / width) ** 2)[:, None]
+        if not overlap:
+            return inside.to(torch.uint8)
+        masks = inside.new_zeros((self.batch, *size), dtype=torch.int32)
+        for image in labels.images.unique().long():
+            own = inside[labels.images == image]
+            masks[image] = (own * torch.arange(1, len(own) + 1, device=x.device).int()[:, None, None]).amax(0)
+        return masks.to(torch.uint8) if masks.max() < 256 else masks
+
+    def keypoints(self, labels: Labels, count: int, values: int) -> Tensor:
+        """Points in each box, of which a third is not visible."""
+        boxes = labels.boxes[:, None]
+        points = boxes[..., :2] + boxes[..., 2:] * (torch.rand(len(boxes), count, 2).to(boxes.device) - 0.5)
+        return torch.cat((points, torch.randint(3, (len(boxes), count, 1)).to(points)), 2)[..., :values].contiguous()
 
     def _noise(self, channels: int, device: torch.device | str) -> list[Tensor]:
         return [torch.randn(self.batch, channels, *shape, device=device) for shape in self.shapes]

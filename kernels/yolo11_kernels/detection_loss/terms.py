@@ -1,191 +1,129 @@
-"""The loss's three terms.
-
-BCE(x, t) = softplus(x) − x·t, and t is zero for all but a few logits. So `survey` sums the softplus while it streams
-over all the logits, before anything is assigned; `sum_positives` adds what the assigned anchors owe; `finish` adds up
-the programs' sums in a fixed order.
-"""
+"""The loss's terms: `sum_positives` adds what the assigned anchors owe, and `finish` adds up the programs' sums."""
 
 import triton
 import triton.language as tl
 
-from yolo11_kernels.detection_loss.overlap import ciou, distances_to
-from yolo11_kernels.detection_loss.work import (
-    CUTOFF,
-    PEAK_ALIGNMENT,
-    PEAK_COLUMNS,
-    PEAK_OVERLAP,
+from yolo11_kernels.assignment.owners import target_score
+from yolo11_kernels.assignment.rotated import probiou
+from yolo11_kernels.assignment.upright import ciou
+from yolo11_kernels.assignment.work import Geometry, Rules, Work, load_boxes
+from yolo11_kernels.cross_entropy import softplus
+from yolo11_kernels.detection_loss.head import (
+    Head,
     Kept,
-    Scratch,
-    distance_pointers,
-    image_size,
-    load_distances,
-    load_target,
-    locate_block,
-    narrowed,
-    slot_of,
+    Settings,
+    angle_error,
+    nearest_bins,
+    share_of_image,
+    target_of,
 )
-from yolo11_kernels.exponentials import fast_exp
-from yolo11_kernels.levels import (
-    Levels,
-    Maps,
-    Place,
-    decode_side,
-    load_channels,
-    load_one_channel,
-    locate_tile,
-    scaled,
-)
-from yolo11_kernels.ranks import LAST_INDEX, from_bits, rank_of
+from yolo11_kernels.levels import any_of, load_one_channel, locate_block, narrowed, of_level, slot_of
 
-# A row of the sums of `sum_positives`: the three terms, then the weights.
-SUM_COLUMNS = tl.constexpr(4)
-
-
-@triton.jit
-def _softplus(logits: tl.tensor) -> tl.tensor:
-    """log(1 + e) is e times a polynomial fitted on [0, 1], to 2e-7 of its value.
-
-    A logarithm would cost more than the load, and 1 + e loses most digits of the usual e of 1e-5.
-    """
-    small = fast_exp(-tl.abs(logits))
-    series = ((-0.008574884 * small + 0.044215256) * small - 0.107855699) * small + 0.177572108
-    series = (((series * small - 0.244997014) * small + 0.332761982) * small - 0.499974516) * small + 0.999999811
-    return series * small + tl.maximum(logits, 0.0)
-
-
-@triton.jit
-def survey(
-    levels: Levels,
-    box_logits: Maps,
-    class_logits: Maps,
-    class_weights: tl.tensor,
-    kept: Kept,
-    scratch: Scratch,
-    background_sums: tl.tensor,
-    REG_MAX: tl.constexpr,
-    BINS: tl.constexpr,
-    CLASSES: tl.constexpr,
-    CLASS_BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """Read every logit once: decode the boxes, sum the class loss against zero, and clear what atomics add to."""
-    place = locate_tile(levels, TILE)
-    background = tl.zeros((TILE, CLASS_BLOCK), tl.float32)
-    for first in range(0, CLASSES, CLASS_BLOCK):
-        classes = first + tl.arange(0, CLASS_BLOCK)
-        losses = _softplus(load_channels(class_logits, place, classes, classes < CLASSES))
-        if class_weights is not None:
-            losses *= tl.load(class_weights + classes, classes < CLASSES, other=0).to(tl.float32)[None, :]
-        elif CLASSES % CLASS_BLOCK:
-            losses = tl.where((classes < CLASSES)[None, :], losses, 0.0)
-        background += losses
-    tl.store(background_sums + tl.program_id(0), tl.sum(tl.where(place.mask[:, None], background, 0.0)))
-
-    peaks, totals = tl.zeros((TILE,), tl.float32), tl.full((TILE,), 1, tl.float32)
-    for side in tl.static_range(4):
-        distance, _, peak, total = decode_side(box_logits, place, side, REG_MAX, BINS)
-        tl.store(distance_pointers(levels, kept, place, side), distance, place.mask)
-        peaks, totals = peaks + peak * 0.25, totals * total
-    slot = slot_of(levels, place)
-    tl.store(scratch.log_totals + slot, peaks + tl.log(totals) * 0.25, place.mask)
-    tl.store(scratch.picks + slot, 0, place.mask)
-    tl.store(scratch.closest + slot, 0, place.mask)
-    tl.store(scratch.first_rows + place.image + place.anchor, LAST_INDEX, place.anchor == 0)
-    tl.store(scratch.label_errors, 0, tl.program_id(0) == 0)
-
-
-@triton.jit
-def nearest_bins(distance: tl.tensor, REG_MAX: tl.constexpr) -> tl.tuple:
-    """The bin below a target distance, and the share that goes to the bin above."""
-    distance = tl.minimum(tl.maximum(distance, 0.0), REG_MAX - 1.01)
-    below = tl.floor(distance)
-    return below.to(tl.int32), distance - below
-
-
-@triton.jit
-def share_of_image(levels: Levels, place: Place, side: tl.constexpr) -> tl.tensor:
-    """A cell's length as a share of the image's: the unit of the L1 term."""
-    return place.stride / image_size(levels)[side % 2]
+# The rows of `sums`, which has a column for each program of `sum_positives`.
+BOX_SUM, CLASS_SUM, DFL_SUM, ANGLE_SUM, WEIGHT_SUM, ASSIGNED_COUNT, SUMS = map(tl.constexpr, range(7))
 
 
 @triton.jit
 def sum_positives(
-    levels: Levels,
-    box_logits: Maps,
-    class_logits: Maps,
-    class_weights: tl.tensor,
+    geometry: Geometry,
+    head: Head,
+    work: Work,
     kept: Kept,
-    scratch: Scratch,
+    rules: Rules,
+    settings: Settings,
+    log_totals: tl.tensor,
     sums: tl.tensor,
     REG_MAX: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Turn alignments into target scores, and sum the terms of the anchors that have one."""
-    place = locate_block(levels, BLOCK)
-    slot = slot_of(levels, place)
-    row = tl.load(kept.assigned + slot, place.mask, other=-1)
-    alignment = tl.load(kept.weights + slot, place.mask, other=0)
-    log_totals = tl.load(scratch.log_totals + slot, place.mask, other=0)
-    peaks = scratch.peaks + row.to(tl.int64) * PEAK_COLUMNS
-    peak_alignment = from_bits(tl.load(peaks + PEAK_ALIGNMENT, row >= 0, other=0))
-    peak_overlap = from_bits(tl.load(peaks + PEAK_OVERLAP, row >= 0, other=0))
-    trimmed = rank_of(alignment, place.anchor) < tl.load(peaks + CUTOFF, row >= 0, other=0)
-    weight = tl.where(trimmed, 0.0, alignment * peak_overlap / (peak_alignment + 1e-9))
-    tl.debug_barrier()  # Threads that hold copies of an anchor must all have read it before one overwrites it.
-    tl.store(kept.assigned + slot, -1, trimmed)
-    tl.store(kept.weights + slot, weight, row >= 0)
-
-    positive = narrowed(place, weight > 0)
-    corners, category = load_target(kept, row, positive.mask)
-    distances, targets = load_distances(levels, kept, positive), scaled(distances_to(place, corners), 1 / place.stride)
-    logit = load_one_channel(class_logits, positive, category)
-    if class_weights is not None:
-        logit *= tl.load(class_weights + category, positive.mask, other=0).to(tl.float32)
-    spread = tl.zeros_like(weight) if REG_MAX == 1 else log_totals
-    for side in tl.static_range(4):
-        if REG_MAX == 1:
-            spread += 0.25 * tl.abs(distances[side] - targets[side]) * share_of_image(levels, place, side)
+    """Write the target scores, and sum the terms of the anchors that have one."""
+    place = locate_block(head.levels, BLOCK)
+    slot = slot_of(head.levels, place)
+    row = tl.load(work.assigned + slot, place.mask, other=-1)
+    log_total = tl.load(log_totals + slot, place.mask, other=0)
+    weight = tl.zeros((BLOCK,), tl.float32)
+    box_loss, class_loss, spread, angle_loss = weight, weight, weight, weight
+    if any_of(row >= 0):
+        weight = target_score(work, rules, slot, row)
+        positive = narrowed(place, weight > 0)
+        target, distances, category = target_of(geometry, kept, settings, positive, row)
+        box = load_boxes(head.levels, kept.boxes, positive, geometry.length)
+        if geometry.length == 4:
+            box_loss = 1 - ciou(box, target)
         else:
-            below, upper_share = nearest_bins(targets[side], REG_MAX)
-            lower = load_one_channel(box_logits, positive, side * REG_MAX + below)
-            upper = load_one_channel(box_logits, positive, side * REG_MAX + below + 1)
-            spread -= 0.25 * (lower * (1 - upper_share) + upper * upper_share)
+            box_loss, angle_loss = (
+                1 - probiou(box, target, settings.variance_floor),
+                angle_error(box, target, settings)[0],
+            )
 
-    own_sums = sums + tl.program_id(0).to(tl.int64) * SUM_COLUMNS
-    tl.store(own_sums, tl.sum(tl.where(positive.mask, weight * (1 - ciou(distances, targets)), 0.0), 0))
-    tl.store(own_sums + 1, tl.sum(-weight * logit, 0))
-    tl.store(own_sums + 2, tl.sum(tl.where(positive.mask, weight * spread, 0.0), 0))
-    # A box that is not finite makes the normaliser NaN, and so every gradient, whether it was assigned or not.
-    tl.store(own_sums + 3, tl.sum(weight + 0 * log_totals, 0))
+        class_loss = -load_one_channel(head.classes, positive, category)
+        if head.pos_weight is not None:
+            pos_weight = tl.load(head.pos_weight + category, positive.mask, other=0).to(tl.float32)
+            class_loss += (pos_weight - 1) * softplus(class_loss)
+        if head.class_weights is not None:
+            class_loss *= tl.load(head.class_weights + category, positive.mask, other=0).to(tl.float32)
+
+        if REG_MAX > 1:
+            spread = log_total
+        for side in tl.static_range(4):
+            if REG_MAX == 1:
+                gap = load_one_channel(head.boxes, positive, side) - distances[side]
+                spread += 0.25 * tl.abs(gap) * share_of_image(settings, place, side)
+            else:
+                below, upper_share = nearest_bins(distances[side], REG_MAX)
+                lower = load_one_channel(head.boxes, positive, side * REG_MAX + below)
+                upper = load_one_channel(head.boxes, positive, side * REG_MAX + below + 1)
+                spread -= 0.25 * (lower * (1 - upper_share) + upper * upper_share)
+    tl.store(kept.weights + slot, weight, place.mask)
+
+    line = tl.arange(0, 8)
+    # A box that is not finite makes the normalisers NaN, and so every gradient, whether it was assigned or not.
+    totals = tl.where(line == WEIGHT_SUM, tl.sum(weight + 0 * log_total, 0), 0.0)
+    if any_of(row >= 0):
+        totals = tl.where(line == ASSIGNED_COUNT, tl.sum((row >= 0).to(tl.float32), 0), totals)
+        losses = box_loss, class_loss, spread, angle_loss
+        for term in tl.static_range(3 if geometry.length == 4 else 4):
+            totals = tl.where(line == term, tl.sum(tl.where(weight > 0, weight * losses[term], 0.0), 0), totals)
+    tl.store(sums + line * tl.num_programs(0) + tl.program_id(0), totals, line < SUMS)
 
 
-@triton.jit(do_not_specialize=["background_count", "sum_count"])
+@triton.jit
+def _total(values: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    total = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, count, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        total += tl.load(values + index, index < count, other=0)
+    return tl.sum(total, 0)
+
+
+@triton.jit(do_not_specialize=["tiles", "blocks", "task_terms", "task_blocks"])
 def finish(
     background_sums: tl.tensor,
     sums: tl.tensor,
+    task_sums: tl.tensor,
     label_errors: tl.tensor,
     terms: tl.tensor,
-    normaliser: tl.tensor,
-    background_count: tl.tensor,
-    sum_count: tl.tensor,
-    box_gain: tl.tensor,
-    class_gain: tl.tensor,
-    dfl_gain: tl.tensor,
+    normalisers: tl.tensor,
+    gains: tl.tuple,
+    tiles: tl.tensor,
+    blocks: tl.tensor,
+    task_terms: tl.tensor,
+    task_blocks: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, SUM_COLUMNS)
-    backgrounds = tl.zeros((BLOCK * SUM_COLUMNS,), tl.float32)
-    for first in range(0, background_count, BLOCK * SUM_COLUMNS):
-        index = first + tl.arange(0, BLOCK * SUM_COLUMNS)
-        backgrounds += tl.load(background_sums + index, index < background_count, other=0)
-    positives = tl.zeros((BLOCK, SUM_COLUMNS), tl.float32)
-    for first in range(0, sum_count, BLOCK):
-        rows = first + tl.arange(0, BLOCK)[:, None]
-        positives += tl.load(sums + rows * SUM_COLUMNS + column[None, :], rows < sum_count, other=0)
-    totals = tl.sum(positives, 0) + tl.where(column == 1, tl.sum(backgrounds, 0), 0.0)
-
-    weights = tl.sum(tl.where(column == 3, totals, 0.0), 0)
-    weights = tl.where(tl.load(label_errors) == 0, tl.where(weights < 1, 1.0, weights), float("nan"))
-    gains = tl.where(column == 0, box_gain, tl.where(column == 1, class_gain, dfl_gain))
-    tl.store(terms + column, totals / weights * gains, column < 3)
-    tl.store(normaliser, weights)
+    """A program for each term. Those of masks or keypoints follow the box term, and are means over assigned anchors."""
+    term = tl.program_id(0)
+    weights = _total(sums + WEIGHT_SUM * blocks, blocks, BLOCK)
+    poison = tl.where(tl.load(label_errors) == 0, 0 * weights, float("nan"))
+    if (term > 0) & (term <= task_terms):
+        normaliser = tl.maximum(_total(sums + ASSIGNED_COUNT * blocks, blocks, BLOCK), 1.0) + poison
+        total = _total(task_sums + (term - 1) * task_blocks, task_blocks, BLOCK)
+        tl.store(normalisers + 1, normaliser, term == 1)
+    else:
+        line = tl.maximum(term - task_terms, 0)
+        normaliser = tl.maximum(weights, 1.0) + poison
+        total = _total(sums + line * blocks, blocks, BLOCK)
+        if line == CLASS_SUM:
+            total += _total(background_sums, tiles, BLOCK)
+        tl.store(normalisers, normaliser, term == 0)
+    tl.store(terms + term, total / normaliser * of_level(gains, term))

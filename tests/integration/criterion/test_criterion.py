@@ -235,10 +235,10 @@ def test_the_fused_loss_returns_when_a_hook_is_removed(twins):
 
 @pytest.mark.parametrize("fault", ["wrong", "unbuildable"])
 def test_a_bad_kernel_is_caught_on_the_first_batch(fault, device, monkeypatch, caplog):
-    def backward(stock, *args, gains):
+    def backward(stock, branch, results, upstream):
         if fault == "unbuildable":
             raise RuntimeError("no compiler")
-        stock(*args, gains=[gains[0] * 1.02, *gains[1:]])
+        stock(branch, results, upstream._replace(gains=(upstream.gains[0] * 1.02, *upstream.gains[1:])))
 
     _wrap(monkeypatch, kernels, "backward", backward)
     criterion, batch = swapped(Detection(model_of(device=device))), random_batch((1, 0), device=device)

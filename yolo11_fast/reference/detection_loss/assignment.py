@@ -1,15 +1,13 @@
 """The task-aligned assignment in plain PyTorch, with static shapes and no read on the host."""
 
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from yolo11_fast.reference.detection_loss.arguments import LossSettings
+from yolo11_fast.reference.detection_loss.arguments import AssignerSettings
+from yolo11_fast.reference.detection_loss.geometry import ROTATED, UPRIGHT, Box
 
-EPSILON = 1e-7
 # Labels meet anchors this many pairs at a time, so that crowded images fit in memory.
 PAIRS_AT_ONCE = 2**24
 
@@ -19,24 +17,9 @@ class Targets(NamedTuple):
 
     images: Tensor
     classes: Tensor
-    corners: Tensor  # (labels, 4), in pixels.
+    boxes: Tensor  # (labels, 4 or 5), in pixels.
     real: Tensor  # Neither padding nor in error.
-
-
-def ciou(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
-    """Complete IoU of boxes given as x1, y1, x2 and y2."""
-    shared, spans, offsets = [], [], []
-    for low, high in ((0, 2), (1, 3)):
-        shared.append((first[high].minimum(second[high]) - first[low].maximum(second[low])).clamp(min=0))
-        spans.append(first[high].maximum(second[high]) - first[low].minimum(second[low]))
-        offsets.append((first[low] + first[high] - second[low] - second[high]) / 2)
-    sizes = [(box[2] - box[0], box[3] - box[1] + EPSILON) for box in (first, second)]
-    intersection = shared[0] * shared[1]
-    iou = intersection / (sum(width * height for width, height in sizes) - intersection + EPSILON)
-    angles = [(width / height).atan() for width, height in sizes]
-    aspect = 4 / math.pi**2 * (angles[0] - angles[1]) ** 2
-    remoteness = (offsets[0] ** 2 + offsets[1] ** 2) / (spans[0] ** 2 + spans[1] ** 2 + EPSILON)
-    return iou - remoteness - aspect * (aspect / (1 - iou + aspect + EPSILON)).detach()
+    takes_part: Tensor  # Real, and allowed to pick anchors.
 
 
 def _best(values: Tensor, count: int) -> Tensor:
@@ -46,26 +29,27 @@ def _best(values: Tensor, count: int) -> Tensor:
     return above | tied & (tied.cumsum(1) <= count - above.sum(1, keepdim=True))
 
 
-def _inside(centres: Tensor, corners: Tensor, min_side: float) -> Tensor:
-    low, high = corners[:, :2, None], corners[:, 2:, None]
-    if min_side:
-        middle, half = (low + high) / 2, (high - low).clamp(min=min_side) / 2
-        low, high = middle - half, middle + half
-    return ((centres > low) & (centres < high)).all(1)
-
-
 def assign(
-    boxes: Tensor, scores: Tensor, centres: Tensor, targets: Targets, settings: LossSettings, min_side: float
+    boxes: Tensor, scores: Tensor, centres: Tensor, targets: Targets, settings: AssignerSettings
 ) -> tuple[Tensor, Tensor]:
     """Each anchor's label row, or −1, and its target score. `targets` has at least one row.
 
-    boxes: (batch, 4, anchors) and centres: (2, anchors), in pixels; scores: (batch, classes, anchors).
+    boxes: (batch, 4 or 5, anchors) and centres: (2, anchors), in pixels; scores: (batch, classes, anchors).
     """
     (batch, _, anchors), count = boxes.shape, len(targets.images)
+    if not batch:
+        return scores[:, 0].long(), scores[:, 0].clone()
     rows = torch.arange(count, device=boxes.device)
     step = max(1, PAIRS_AT_ONCE // anchors)
     parts = [slice(first, first + step) for first in range(0, count, step)]
-    takes_part = targets.real & (targets.corners.sum(1) > 0)
+    geometry = UPRIGHT if boxes.shape[1] == 4 else ROTATED
+
+    def measure(predicted: Box, labelled: Box, own_scores: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
+        """Overlap and alignment: zero outside, and in place of a NaN."""
+        overlap = geometry.overlap(predicted, labelled)
+        overlap = overlap.where(inside & (overlap > 0), 0)
+        alignment = own_scores**settings.alpha * overlap**settings.beta
+        return overlap, alignment.where(inside & (alignment > 0), 0)
 
     def by_anchor(start: Tensor, part: slice, values: Tensor, reduction: str) -> Tensor:
         return start.scatter_reduce(0, targets.images[part, None].expand_as(values), values, reduction)
@@ -77,15 +61,9 @@ def assign(
     closest, closest_overlap = first_rows[:, None].expand(-1, anchors), boxes.new_zeros(batch, anchors)
     picks = picker = rows.new_zeros(batch, anchors)
     for part in parts:
-        images, corners = targets.images[part], targets.corners[part]
-        inside = _inside(centres, corners, min_side) & takes_part[part, None]
-        overlap, alignment = _measure(
-            boxes[images].unbind(1),
-            corners[..., None].unbind(1),
-            scores[images, targets.classes[part]],
-            inside,
-            settings,
-        )
+        images, labelled = targets.images[part], targets.boxes[part, :, None].unbind(1)
+        inside = geometry.contains(labelled, centres, settings.widening()) & targets.takes_part[part, None]
+        overlap, alignment = measure(boxes[images].unbind(1), labelled, scores[images, targets.classes[part]], inside)
         picked = _best(alignment, settings.top_k) & inside
         picks = by_anchor(picks, part, picked.long(), "sum")
         picker = by_anchor(picker, part, picked * rows[part, None], "amax")
@@ -95,12 +73,11 @@ def assign(
         closest, closest_overlap = leader.where(highest > closest_overlap, closest), highest
 
     owner, assigned = closest.where(picks > 1, picker), picks > 0
-    overlap, alignment = _measure(
+    overlap, alignment = measure(
         boxes.unbind(1),
-        targets.corners[owner].unbind(2),
+        targets.boxes[owner].unbind(2),
         scores.gather(1, targets.classes[owner][:, None])[:, 0],
         (picks == 1) | (picks > 1) & (closest_overlap > 0),
-        settings,
     )
     if settings.second_top_k:
         survivals = torch.zeros_like(picks)
@@ -114,14 +91,4 @@ def assign(
     def peak(values: Tensor) -> Tensor:
         return values.new_zeros(count).scatter_reduce(0, owner.flatten(), values.flatten(), "amax")[owner]
 
-    return owner.where(assigned, -1), alignment * peak(overlap) / (peak(alignment) + 1e-9)
-
-
-def _measure(
-    boxes: Sequence[Tensor], corners: Sequence[Tensor], scores: Tensor, inside: Tensor, settings: LossSettings
-) -> tuple[Tensor, Tensor]:
-    """Overlap and alignment: zero outside, and in place of a NaN."""
-    overlap = ciou(boxes, corners)
-    overlap = overlap.where(inside & (overlap > 0), 0)
-    alignment = scores**settings.alpha * overlap**settings.beta
-    return overlap, alignment.where(inside & (alignment > 0), 0)
+    return owner.where(assigned, -1), alignment * peak(overlap) / (peak(alignment) + settings.eps)

@@ -1,95 +1,55 @@
 """Rows for `ops.detection_loss`."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from yolo11_fast.ops.detection_loss import detection_loss
+from yolo11_fast.ops import HeadLogits, detection_loss
 from yolo11_fast.reference import detection_loss as reference
-from yolo11_fast.reference.detection_loss import YOLO11
+from yolo11_fast.reference.detection_loss import YOLO11, Levels
 from yolo11_fast.reference.detection_loss.arguments import Labels, LossSettings
-from yolo11_fast.reference.dfl_decode import anchor_grid, dfl_decode
-from yolo11_fast.verify.case import Case, Inputs, widened
+from yolo11_fast.verify.case import Case, Inputs
 from yolo11_fast.verify.head_logits import Head
-
-
-def _without_close_calls(case: Case, head: Head, inputs: Inputs) -> Inputs:
-    """Turn into padding the labels whose result hangs on a rounding. Among thousands, a few always do.
-
-    They have two anchors nearly tied, or a predicted side right next to their own, where CIoU has a kink.
-    """
-    images, exact_inputs = inputs["images"].clone(), widened(inputs)
-    predicted = dfl_decode(exact_inputs["box_logits"], head.strides, box_format="xyxy")
-    corners = reference.label_corners(exact_inputs["boxes"], *head.size[::-1])
-    scales = anchor_grid(head.shapes, head.strides, predicted)[1]
-    for _ in range(8):
-        exact = case.twin(**exact_inputs | {"images": images}).assigned
-        others = torch.stack([run(**inputs | {"images": images}).assigned for run in (case.fused, case.twin)])
-        disputed = (others != exact).any(0)
-        if (count := int(disputed.sum())) > 4 + (exact >= 0).sum() / 1000:
-            raise AssertionError(f"{case.id}: {count} anchors are assigned differently, too many for close calls")
-        kinked = (exact >= 0) & ((corners[exact].transpose(1, 2) - predicted).abs() < 1e-4 * scales).any(1)
-        rows = torch.cat((exact[disputed | kinked], others[:, disputed].flatten()))
-        if not len(rows):
-            break
-        images[rows[rows >= 0]] = -1
-    return {"images": images}
-
-
-def _stock(*arguments: Any) -> Tensor:
-    from yolo11_fast.integration.criterion.baseline import stock_loss
-
-    return stock_loss(*arguments)[0]
+from yolo11_fast.verify.loss_rows import FP16, FP32, SMALL, Tag, loss_row, stock
 
 
 def _row(
     name: str,
-    tag: Literal["tiny", "edge", "model"],
+    tag: Tag,
     head: Head,
     counts: int | Sequence[int],
     settings: LossSettings = YOLO11,
     *,
     weighted: bool = False,
+    guided: bool = False,
     **options: Any,
 ) -> Case:
-    def make(dtype: torch.dtype, device: torch.device) -> Inputs:
-        box_logits, class_logits = head.logits(dtype, device)
-        labels = head.labels([counts] * head.batch if isinstance(counts, int) else counts, device)
-        weights = 0.5 + torch.rand(head.classes, device=device) if weighted else None
-        return {"box_logits": box_logits, "class_logits": class_logits, "weights": weights, **labels._asdict()}
+    def more_inputs(labels: Labels, dtype: torch.dtype, device: torch.device) -> Inputs:
+        names = ("class_weights", "pos_weight") if weighted else ()
+        inputs: Inputs = {name: 0.5 + 2 * torch.rand(head.classes, device=device) for name in names}
+        return inputs | ({"assign_from": head.logits(dtype, device)} if guided else {})
 
-    def with_settings(loss: Any) -> Any:
-        def call(box_logits: list[Tensor], class_logits: list[Tensor], weights: Tensor | None, **labels: Tensor) -> Any:
-            return loss(box_logits, class_logits, head.strides, Labels(**labels), settings, weights)
+    def fused(box_logits: Levels, class_logits: Levels, labels: Labels, assign_from: Any = None, **weights: Any) -> Any:
+        guide = assign_from and HeadLogits.by_level(*assign_from)
+        return detection_loss(box_logits, class_logits, head.strides, labels, settings, assign_from=guide, **weights)
 
-        return call
+    def twin(box_logits: Levels, class_logits: Levels, labels: Labels, **others: Any) -> Any:
+        return reference.detection_loss(box_logits, class_logits, head.strides, labels, settings, **others)
 
-    logits = head.anchors * (4 * head.reg_max + head.classes)
-    case: Case = Case(
-        "detection_loss",
-        name,
-        tag,
-        make,
-        with_settings(detection_loss),
-        with_settings(reference.detection_loss),
-        launches=(5 + bool(settings.second_top_k), 1),
-        least_bytes=lambda size: (logits * size, (logits + head.anchors * head.classes) * size),
-        flops=(12 * logits, 6 * logits),
-        peers={"stock": with_settings(_stock)} if tag == "model" and find_spec("ultralytics") else {},
-        discrete=tag != "edge",
-        settle=None if tag == "edge" else lambda inputs: _without_close_calls(case, head, inputs),
-        **options,
-    )
-    return case
+    def peer(box_logits: Levels, class_logits: Levels, labels: Labels, **weights: Tensor) -> Tensor:
+        return stock("detection_loss", box_logits, class_logits, head.strides, labels, settings, **weights)
+
+    calls, launches = (fused, twin, peer), (5 + bool(settings.second_top_k), 1)
+    return loss_row("detection_loss", name, tag, head, counts, calls, more_inputs, launches=launches, **options)
 
 
-FP32, FP16 = (torch.float32,), (torch.float16,)
 ONE_TO_ONE = LossSettings(top_k=7, second_top_k=1)
 CASES = [
-    _row("three-levels", "tiny", Head(2, (64, 96), classes=20), (4, 2)),
+    _row("three-levels", "tiny", SMALL, (4, 2)),
+    _row("filling-box", "edge", Head(1, (160, 192), 20), 3, filling=True, dtypes=FP32),
+    _row("assigned-from-another", "edge", SMALL, (4, 2), LossSettings(13), guided=True, dtypes=FP32),
     _row("crowded-and-empty", "edge", Head(3, (64, 64), 3, layout="joined"), (1, 0, 24), dtypes=FP32),
     _row("no-labels", "edge", Head(1, (32, 32), 2, layout="nchw"), 0, dtypes=FP16),
     _row("one-to-one-l1", "edge", Head(1, (64, 96), 3, reg_max=1), 8, ONE_TO_ONE, dtypes=FP32),
@@ -103,6 +63,8 @@ CASES = [
         for batch in (16, 64)
         for size in (640, 1280)
     ),
+    _row("b16-1280-filling-box", "model", Head(16, (1280, 1280)), 14, filling=True, dtypes=FP16),
+    _row("b16-640-weighted", "model", Head(16, (640, 640)), 14, weighted=True, dtypes=FP16),
     _row("b16-640-500-boxes", "model", Head(16, (640, 640)), 500, dtypes=FP16),
     _row("b1-1280-20000-boxes", "model", Head(1, (1280, 1280)), 20000, dtypes=FP16),
     _row("b4-640-uneven", "model", Head(4, (640, 640)), (1, 0, 2000, 3)),

@@ -1,9 +1,10 @@
-"""Complete IoU and its gradient.
+"""Upright boxes: which points they contain, and complete IoU with its gradient.
 
     CIoU = IoU − centre distance² / enclosing diagonal² − α·v
     v = 4/π² · (atan(W/H) − atan(w/h))²,   α = v / (1 − IoU + v)
 
-A box is its four distances from an anchor: left, top, right, bottom. Small numbers keep more digits than corners do.
+A label's box is its corners. Seen from an anchor, a box is its four distances from it: left, top, right and bottom.
+Small numbers keep more digits than corners do.
 """
 
 import math
@@ -11,7 +12,7 @@ import math
 import triton
 import triton.language as tl
 
-from yolo11_kernels.levels import Place
+from yolo11_kernels.assignment.work import Geometry, Rules, widened
 
 EPSILON = tl.constexpr(1e-7)
 _QUARTER_TURN = tl.constexpr(math.pi / 2)
@@ -32,10 +33,28 @@ def _atan(ratio: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def distances_to(place: Place, corners: tl.tuple) -> tl.tuple:
-    """From each anchor to the sides of a box whose corners are in pixels, in pixels."""
-    x, y = (place.column.to(tl.float32) + 0.5) * place.stride, (place.row.to(tl.float32) + 0.5) * place.stride
+def seen_from(corners: tl.tuple, x: tl.tensor, y: tl.tensor) -> tl.tuple:
     return x - corners[0], y - corners[1], corners[2] - x, corners[3] - y
+
+
+@triton.jit
+def _stretched(low: tl.tensor, high: tl.tensor, rules: Rules) -> tl.tuple:
+    """The rounding here decides whether an anchor on a box's edge is inside, so it follows Ultralytics'."""
+    centre, half = (low + high) * 0.5, widened(high - low, rules) * 0.5
+    return tl.where(rules.widen_below > 0, centre - half, low), tl.where(rules.widen_below > 0, centre + half, high)
+
+
+@triton.jit
+def bounds(corners: tl.tuple, rules: Rules) -> tl.tuple:
+    left, right = _stretched(corners[0], corners[2], rules)
+    top, bottom = _stretched(corners[1], corners[3], rules)
+    return left, top, right, bottom
+
+
+@triton.jit
+def contains(corners: tl.tuple, x: tl.tensor, y: tl.tensor, rules: Rules) -> tl.tensor:
+    margins = seen_from(bounds(corners, rules), x, y)
+    return tl.minimum(tl.minimum(margins[0], margins[1]), tl.minimum(margins[2], margins[3])) > 1e-9
 
 
 @triton.jit
@@ -84,3 +103,6 @@ def ciou(box: tl.tuple, target: tl.tuple, GRADIENT: tl.constexpr = False) -> tl.
     else:
         result = iou - (remoteness + aspect * alpha)
     return result
+
+
+UPRIGHT = Geometry(tl.constexpr(4), bounds, contains, seen_from, ciou)
