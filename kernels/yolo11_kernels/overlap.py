@@ -23,12 +23,10 @@ def load_box(row: tl.tensor, mask: tl.tensor) -> tl.tuple:
 @triton.jit
 def along(box: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
     """Lay a vector of boxes along one axis of a matrix of pairs."""
-    return (
-        tl.expand_dims(box[0], 1 - AXIS),
-        tl.expand_dims(box[1], 1 - AXIS),
-        tl.expand_dims(box[2], 1 - AXIS),
-        tl.expand_dims(box[3], 1 - AXIS),
-    )
+    laid: tl.tuple = ()
+    for index in tl.static_range(len(box)):
+        laid += (tl.expand_dims(box[index], 1 - AXIS),)
+    return laid
 
 
 @triton.jit

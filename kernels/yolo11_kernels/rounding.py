@@ -2,6 +2,11 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+from yolo11_kernels.launch import INTERPRETING
+
+_INTERPRETING = tl.constexpr(INTERPRETING)
 
 
 @triton.jit
@@ -11,3 +16,9 @@ def rounded_product(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     On sm_100, the assembler in Triton 3.6 fuses a pair of plain products into the next sums even when told not to.
     """
     return tl.fma(first, second, 0.0)
+
+
+@triton.jit
+def rounded_exp(value: tl.tensor) -> tl.tensor:
+    """CUDA's `expf`, which PyTorch calls. `tl.exp` is less exact, except in the interpreter, which has no libdevice."""
+    return tl.exp(value) if _INTERPRETING else libdevice.exp(value)

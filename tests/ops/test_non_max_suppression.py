@@ -1,10 +1,12 @@
 """NMS against torchvision class by class, against Ultralytics, and on the inputs that Ultralytics gets wrong."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.ops import box_convert, nms
+from ultralytics.utils.metrics import batch_probiou
 
 from tests.launches import watch
 from tests.support import OLDEST, kernel_calls
@@ -26,6 +28,10 @@ def either(request):
 
 def assert_equal(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def rows_of(*arguments, **options):
+    return ops.padded_non_max_suppression(*arguments, **options).by_image()[0]
 
 
 def one_image(*anchors, device):
@@ -139,6 +145,84 @@ def test_end2end_rows_are_filtered_as_by_ultralytics_without_a_host_read(classes
     assert not padded.rows[1].any() and (padded.indices[1] == -1).all()
 
 
+@pytest.mark.both_versions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_stock_rounding_equals_ultralytics_where_exact_geometry_does_not(dtype, device, either):
+    """Small boxes of the last classes lose the most by their offset. One score is 0.2 only after rounding to fp16."""
+    prediction = crowded_predictions(1, 200, 80, 200, 0.2, device=device)
+    prediction[:, :2], prediction[:, 2:4] = 500 + prediction[:, :2] / 100, prediction[:, 2:4] / 100
+    prediction[:, 4:] = 0
+    prediction[:, -1] = torch.linspace(0.9, 0.2, 200)
+    arguments = {"prediction": prediction.to(dtype), "conf_thres": 0.1999, "iou_thres": 0.7, "multi_label": True}
+    expected = stock_non_max_suppression(**arguments)
+    assert_equal(rows_of(**arguments, stock_rounding=True), expected)
+    assert not torch.equal(ops.non_max_suppression(**arguments)[0], expected[0])
+
+
+def rotated_predictions(device):
+    return crowded_predictions(2, 150, 15, 330, 0.001, extra=1, rotated=True, device=device)
+
+
+@pytest.mark.both_versions
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"iou_thres": 0.7},
+        {"iou_thres": 0.05, "agnostic": True},
+        {"iou_thres": 0.7, "max_det": 20},
+        {"iou_thres": 0.3, "max_nms": 90},
+        {"iou_thres": 0.9, "multi_label": False, "classes": list(range(10))},
+    ],
+    ids=str,
+)
+def test_rotated_boxes_equal_ultralytics(arguments, device, either):
+    """With specks and needles, which overlap what is far away, since their ProbIoU is all rounding."""
+    prediction = rotated_predictions(device)
+    prediction[1, 2:4, :6], prediction[1, 2, 6:12] = 1e-3, 0.05
+    arguments = {"conf_thres": 0.001, "multi_label": True, "nc": 15, "rotated": True} | arguments
+    got = rows_of(prediction, **arguments, suppress_equal=OLDEST)
+    assert_equal(got, stock_non_max_suppression(prediction, **arguments))
+    assert all(4 < len(rows) < 300 for rows in got)
+
+
+def test_a_suppressed_rotated_box_still_suppresses(device, either):
+    """Each box overlaps only its neighbours. Greedy NMS would keep every other one."""
+    prediction = rotated_predictions(device)[:1].zero_()
+    prediction[0, 0], prediction[0, 2:4], prediction[0, 4] = 4 * torch.arange(150), 10, torch.linspace(0.9, 0.5, 150)
+    _, (indices,) = ops.non_max_suppression(prediction, iou_thres=0.4, nc=15, rotated=True, return_idxs=True)
+    assert indices.tolist() == [0]
+
+
+@pytest.mark.parametrize(("suppress_equal", "kept"), [(False, 2), (True, 1)])
+def test_an_iou_equal_to_the_threshold(suppress_equal, kept, device, either):
+    prediction = one_image((4, 4, 8, 8, 0.9), (4, 2, 8, 4, 0.8), device=device)
+    assert len(rows_of(prediction, iou_thres=0.5, suppress_equal=suppress_equal)[0]) == kept
+
+
+@pytest.mark.real_gpu  # Elsewhere, PyTorch's logarithm and exponential are the CPU's.
+def test_rotated_boxes_are_suppressed_at_the_last_bit_of_the_probiou_of_ultralytics(device, strict):
+    boxes = torch.tensor([300, 300, 80, 30, 0.7], device=device) * (1 + 0.05 * torch.randn(200, 2, 5, device=device))
+    for pair in boxes:
+        iou = batch_probiou(pair[:1], pair[1:]).item()
+        prediction = torch.column_stack((pair[:, :4], pair.new_tensor([0.9, 0.8]), pair[:, 4])).T[None]
+        rules = {"iou_thres": iou, "nc": 1, "rotated": True}
+        assert [len(rows_of(prediction, **rules, suppress_equal=on)[0]) for on in (False, True)] == [
+            2,
+            1,
+        ]
+
+
+def test_thresholds_and_counts_may_be_tensors_or_numpy_numbers(device, either):
+    prediction = one_image((4, 4, 8, 8, 0.9), (4, 2, 8, 4, 0.8), (40, 4, 8, 8, 0.7), (80, 4, 8, 8, 0.3), device=device)
+    arguments = {
+        "conf_thres": torch.tensor(0.5, device=device),
+        "iou_thres": np.array([0.4]),
+        "max_det": torch.tensor(3),
+    }
+    assert ops.non_max_suppression(prediction, **arguments, return_idxs=True)[1][0].tolist() == [0, 2]
+
+
 def test_classes_are_compared_and_not_moved_apart(device, either):
     prediction = one_image((7780, 7780, 40, 40, 0.9, 0), (100, 100, 40, 40, 0, 0.8), device=device)
     assert ops.non_max_suppression(prediction)[0][:, 5].tolist() == [0, 1]
@@ -197,7 +281,8 @@ def test_output_is_no_larger_than_the_candidates_could_fill(device, either):
         ({"max_nms": 1.5}, ValueError, "max_nms"),
         ({"nc": 3}, ValueError, r"prediction: .* nc=3, got \(1, 6, 5\)"),
         ({"classes": ["person"]}, ValueError, "classes"),
-        ({"rotated": True}, ValueError, "rotated"),
+        ({"conf_thres": torch.rand(2)}, ValueError, "conf_thres: expected a number"),
+        ({"rotated": True}, ValueError, "nc: expected fewer than 2 classes, since a rotated box has its angle"),
         ({"end2end": True}, ValueError, "prediction: .* end2end"),
         ({"prediction": torch.rand(6, 5)}, ValueError, "prediction: expected shape"),
         ({"prediction": torch.rand(1, 4, 5)}, ValueError, "prediction: expected shape"),

@@ -63,6 +63,8 @@ TARGETS = (
     Target("op", LARGE_NORM, "bandwidth_share", 0.8, how="≥"),
     Target("op", BATCHED_NMS, "wall_ms", 10),
     Target("op", BATCHED_NMS, "wall_ms", 3, against="batched_nms"),
+    Target("op", r"non_max_suppression-b32-rotated-(predict|validate)", "wall_ms", 10),
+    Target("op", r"match_(detections|keypoints|masks)-(b32.*|b3-2000-labels)", "wall_ms", 10),
     Target("op", r"non_max_suppression-b1-predict", "wall_ms", 2),
     Target("op", r"non_max_suppression-b32-30000-candidates", "extra_mib", 256, how="≤"),
     Target("op", r"render_batch-b16-640", "gpu_ms", 16 / 50, how="≤"),  # 50,000 images a second.

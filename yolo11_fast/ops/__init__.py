@@ -6,9 +6,10 @@ from yolo11_fast.ops.dfl_decode import dfl_decode
 from yolo11_fast.ops.keypoint_loss import keypoint_loss
 from yolo11_fast.ops.levels import HeadLogits
 from yolo11_fast.ops.mask_loss import mask_loss
-from yolo11_fast.ops.match_detections import match_detections
+from yolo11_fast.ops.match_detections import match_detections, match_keypoints, match_masks
 from yolo11_fast.ops.non_max_suppression import detect_from_logits, non_max_suppression, padded_non_max_suppression
 from yolo11_fast.ops.oriented_loss import oriented_loss
+from yolo11_fast.ops.packed_masks import masks_from_prototypes, pack_masks
 from yolo11_fast.ops.psa_attention import psa_attention
 from yolo11_fast.ops.render_batch import render_batch
 from yolo11_fast.ops.sppf_pool import sppf_pool
@@ -25,6 +26,7 @@ from yolo11_fast.reference.detection_loss.arguments import (
 )
 from yolo11_fast.reference.non_max_suppression import Detections
 from yolo11_fast.reference.norm import BatchNormState
+from yolo11_fast.reference.packed_masks import PackedMasks
 
 __all__ = [
     "AssignerSettings",
@@ -38,6 +40,7 @@ __all__ = [
     "LossSettings",
     "MaskSettings",
     "OrientedSettings",
+    "PackedMasks",
     "batch_norm_act",
     "batch_norm_act_pays",
     "bias_act",
@@ -47,9 +50,13 @@ __all__ = [
     "dfl_decode",
     "keypoint_loss",
     "mask_loss",
+    "masks_from_prototypes",
     "match_detections",
+    "match_keypoints",
+    "match_masks",
     "non_max_suppression",
     "oriented_loss",
+    "pack_masks",
     "packed_detection_loss",
     "padded_non_max_suppression",
     "psa_attention",

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from yolo11_fast.reference.dfl_decode import dfl_decode, joined
+from yolo11_fast.reference.probiou import covariance, probiou
 
 BOX_COLUMNS = 4
 DETECTION_COLUMNS = 6
+STOCK_CLASS_OFFSET = 7680.0
+_ROTATED_AT_ONCE = 256
 
 
 class Detections(NamedTuple):
@@ -18,6 +21,18 @@ class Detections(NamedTuple):
     rows: Tensor  # (batch, slots, 6 + extra): x1, y1, x2, y2, score, class, extra columns.
     counts: Tensor  # (batch,), int32.
     indices: Tensor  # (batch, slots), int64: the anchor that each row came from.
+
+    def by_image(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Each image's rows, and each image's indices, without the padding. Waits for the device once."""
+        sizes = [size for count in self.counts.tolist() for size in (count, self.rows.shape[1] - count)]
+        rows, indices = (list(part.flatten(0, 1).split_with_sizes(sizes)[::2]) for part in (self.rows, self.indices))
+        return rows, indices
+
+    def table(self, *, rotated: bool = False) -> Tensor:
+        """(batch · slots, 6) rows of image, class and box for the matching ops, and the angle too if `rotated`."""
+        images = torch.arange(self.rows.shape[0], device=self.rows.device)[:, None].where(self.indices >= 0, -1)
+        parts = (images[..., None].to(self.rows.dtype), self.rows[..., 5:6], self.rows[..., :BOX_COLUMNS])
+        return torch.cat((*parts, self.rows[..., -1:]) if rotated else parts, 2).flatten(0, 1)
 
 
 class Rules(NamedTuple):
@@ -30,6 +45,13 @@ class Rules(NamedTuple):
     multi_label: bool
     slots: int  # The most detections an image can get.
     max_nms: int
+    rotated: bool = False
+    suppress_equal: bool = False
+    stock_rounding: bool = False
+
+    @property
+    def class_offset(self) -> float:
+        return STOCK_CLASS_OFFSET if self.stock_rounding and not self.agnostic else 0.0
 
 
 def corners_of(boxes: Tensor) -> Tensor:
@@ -59,16 +81,33 @@ def _ranked_candidates(scores: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
     return anchors[order], classes[order]
 
 
+def _suppresses(iou: Tensor, rules: Rules) -> Tensor:
+    return (iou >= rules.iou_thres) & (iou > 0) if rules.suppress_equal else iou > rules.iou_thres
+
+
 def _greedy(boxes: Tensor, classes: Tensor, rules: Rules) -> list[int]:
     """Which of the ranked boxes are kept."""
     kept: list[int] = []
-    alive = torch.ones_like(classes, dtype=torch.bool)
+    alive, boxes = torch.ones_like(classes, dtype=torch.bool), boxes + rules.class_offset * classes[:, None]
     while len(kept) < rules.slots and alive.any():
         kept.append(best := int(alive.byte().argmax()))
         overlap, union = overlap_and_union(boxes[best], boxes)
-        alive &= ~((overlap / union > rules.iou_thres) & ((classes == classes[best]) | rules.agnostic))
+        alive &= ~(_suppresses(overlap / union, rules) & ((classes == classes[best]) | rules.agnostic))
         alive[best] = False
     return kept
+
+
+def _unbeaten(boxes: Tensor, angles: Tensor, classes: Tensor, rules: Rules) -> list[int]:
+    """Which of the ranked rotated boxes no better one overlaps."""
+    centres = boxes[:, :2] + rules.class_offset * classes[:, None]
+    gaussians = torch.column_stack((centres, *covariance(boxes[:, 2], boxes[:, 3], angles)))
+    kept: list[int] = []
+    for start in range(0, len(boxes), _ROTATED_AT_ONCE):
+        if len(kept) < rules.slots:
+            end = start + _ROTATED_AT_ONCE
+            beats = _suppresses(probiou(gaussians[:end, None], gaussians[start:end]), rules).triu(1 - start)
+            kept += (start + (~beats.any(0)).nonzero()[:, 0]).tolist()
+    return kept[: rules.slots]
 
 
 def non_max_suppression(prediction: Tensor, classes: int, rules: Rules, *, corners: bool = False) -> Detections:
@@ -81,10 +120,14 @@ def non_max_suppression(prediction: Tensor, classes: int, rules: Rules, *, corne
         prediction.new_full((batch, rules.slots), -1, dtype=torch.int64),
     )
     for image, columns in enumerate(prediction.detach()):
-        boxes, scores, extras = columns.T.to(dtype).split((BOX_COLUMNS, classes, extra), 1)
-        boxes = boxes if corners else corners_of(boxes)
+        columns = columns.T if rules.stock_rounding else columns.T.to(dtype)
+        boxes, scores, extras = columns.split((BOX_COLUMNS, classes, extra), 1)
         anchors, labels = _ranked_candidates(scores, rules)
-        kept = _greedy(boxes[anchors], labels, rules)
+        boxes = (boxes if corners or rules.rotated else corners_of(boxes)).to(dtype)
+        if rules.rotated:
+            kept = _unbeaten(boxes[anchors], extras[anchors, -1].to(dtype), labels, rules)
+        else:
+            kept = _greedy(boxes[anchors], labels, rules)
         anchors, labels = anchors[kept], labels[kept]
         parts = (boxes[anchors], scores[anchors, labels, None], labels[:, None].to(dtype), extras[anchors])
         result.rows[image, : len(kept)] = torch.cat(parts, 1)

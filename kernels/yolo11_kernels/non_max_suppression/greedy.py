@@ -51,15 +51,33 @@ def _rank(unordered: tl.tensor, count: tl.tensor, ranked: tl.tensor) -> None:
 
 
 @triton.jit
-def _corners(boxes: Maps, place: Place, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
-    """From logits, or with REG_MAX 0 from centres and sizes."""
+def _box_of(
+    boxes: Maps, place: Place, ROTATED: tl.constexpr, ROUNDED: tl.constexpr, REG_MAX: tl.constexpr, BINS: tl.constexpr
+) -> tl.tuple:
+    """Corners from logits, or with REG_MAX 0 from centres and sizes. A rotated box keeps its centre and size."""
     if REG_MAX:
         box = scaled(corners_of(place, decode_distances(boxes, place, REG_MAX, BINS)), place.stride)
     else:
         x, y = load_one_channel(boxes, place, 0), load_one_channel(boxes, place, 1)
-        half_width, half_height = load_one_channel(boxes, place, 2) * 0.5, load_one_channel(boxes, place, 3) * 0.5
-        box = x - half_width, y - half_height, x + half_width, y + half_height
+        width, height = load_one_channel(boxes, place, 2), load_one_channel(boxes, place, 3)
+        if ROTATED:
+            box = x, y, width, height
+        else:
+            pointer: tl.tensor = boxes.pointers[0]
+            dtype: tl.constexpr = pointer.dtype.element_ty if ROUNDED else tl.float32
+            half_width, half_height = _rounded(width * 0.5, dtype), _rounded(height * 0.5, dtype)
+            box = (
+                _rounded(x - half_width, dtype),
+                _rounded(y - half_height, dtype),
+                _rounded(x + half_width, dtype),
+                _rounded(y + half_height, dtype),
+            )
     return box
+
+
+@triton.jit
+def _rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return value.to(dtype).to(tl.float32)
 
 
 @triton.jit
@@ -71,36 +89,37 @@ def _store_rows(row: tl.tensor, box: tl.tuple, keys: tl.tensor, label: tl.tensor
 
 
 @triton.jit
-def _beats(
-    row: tl.tensor, is_row: tl.tensor, box: tl.tuple, label: tl.tensor, iou_threshold: tl.tensor, agnostic: tl.tensor
-) -> tl.tensor:
+def _load_rows(row: tl.tensor, mask: tl.tensor, class_offset: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
+    """Boxes as they are compared, and classes."""
+    box, label = load_box(row, mask), tl.load(row + CLASS, mask=mask, other=0.0)
+    offset = label * class_offset
+    return (box[0] + offset, box[1] + offset, box[2] + offset, box[3] + offset), label
+
+
+@triton.jit
+def _beats(row: tl.tensor, is_row: tl.tensor, box: tl.tuple, label: tl.tensor, rule: tl.tuple) -> tl.tensor:
     """For each row in memory and each box: whether the row, if it is kept, suppresses the box."""
-    rivalry = (tl.load(row + CLASS, mask=is_row, other=0.0)[:, None] == label) | (agnostic != 0)
-    return iou_where(rivalry, along(load_box(row, is_row), 0), box, 0.0) > iou_threshold
+    iou_threshold, class_offset, agnostic = rule
+    row_box, row_label = _load_rows(row, is_row, class_offset)
+    rivalry = (row_label[:, None] == label) | (agnostic != 0)
+    return iou_where(rivalry, along(row_box, 0), box, 0.0) > iou_threshold
 
 
 @triton.jit
 def _survivors(
-    tile: tl.tensor,
-    count: tl.tensor,
-    rows: tl.tensor,
-    kept: tl.tensor,
-    iou_threshold: tl.tensor,
-    agnostic: tl.tensor,
-    COLUMNS: tl.constexpr,
+    tile: tl.tensor, count: tl.tensor, rows: tl.tensor, kept: tl.tensor, rule: tl.tuple, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """Which of the `count` ranked rows at `tile` greedy NMS keeps, after the `kept` ones at `rows`."""
     lane = tl.arange(0, TILE)
     own_row, is_own = tile + lane * EXTRAS, lane < count
-    box = load_box(own_row[None, :], is_own[None, :])
-    label = tl.load(own_row[None, :] + CLASS, mask=is_own[None, :], other=0.0)
+    box, label = _load_rows(own_row[None, :], is_own[None, :], rule[1])
     beaten = tl.zeros([TILE, TILE], tl.int1)
     for start in range(0, kept, TILE):
         row = rows + tl.cast(start, tl.int64) * COLUMNS + lane * COLUMNS
-        beaten |= _beats(row, start + lane < kept, box, label, iou_threshold, agnostic)
+        beaten |= _beats(row, start + lane < kept, box, label, rule)
     free = tl.where(is_own, 1 - tl.max(beaten.to(tl.int32), 0), 0)
 
-    beats = (lane[:, None] < lane[None, :]) & _beats(own_row, is_own, box, label, iou_threshold, agnostic)
+    beats = (lane[:, None] < lane[None, :]) & _beats(own_row, is_own, box, label, rule)
     # After n rounds the first n are settled, and the only fixed point is the greedy result. A few rounds are usual.
     keeps, changed = free, tl.max(free)
     while changed > 0:
@@ -150,9 +169,12 @@ def suppress(
     max_nms: tl.tensor,
     slots: tl.tensor,
     iou_threshold: tl.tensor,
+    class_offset: tl.tensor,
     agnostic: tl.tensor,
     CLASSES: tl.constexpr,
     EXTRA: tl.constexpr,
+    ROTATED: tl.constexpr,
+    ROUNDED: tl.constexpr,
     REG_MAX: tl.constexpr,
     BINS: tl.constexpr,
 ) -> None:
@@ -181,10 +203,14 @@ def suppress(
             position = start + tl.arange(0, TILE)
             keys = tl.load(ranked + position, mask=position < end, other=0)
             anchor, label = index_of(keys) // CLASSES, (index_of(keys) % CLASSES).to(tl.float32)
-            box = _corners(boxes, locate_anchors(levels, image, anchor, keys > 0), REG_MAX, BINS)
-            _store_rows(tile + tl.arange(0, TILE) * EXTRAS, box, keys, label, keys > 0)
-            tl.debug_barrier()
-            keeps = _survivors(tile, end - start, rows, kept, iou_threshold, agnostic, EXTRAS + EXTRA)
+            box = _box_of(boxes, locate_anchors(levels, image, anchor, keys > 0), ROTATED, ROUNDED, REG_MAX, BINS)
+            if ROTATED:  # Only survivors are listed.
+                keeps = (keys > 0).to(tl.int32)
+            else:
+                _store_rows(tile + tl.arange(0, TILE) * EXTRAS, box, keys, label, keys > 0)
+                tl.debug_barrier()
+                rule = (iou_threshold, class_offset, agnostic)
+                keeps = _survivors(tile, end - start, rows, kept, rule, EXTRAS + EXTRA)
 
             slot = kept + tl.cumsum(keeps, 0) - 1
             is_written = (keeps > 0) & (slot < slots)

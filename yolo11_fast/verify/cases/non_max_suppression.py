@@ -20,9 +20,10 @@ Tag = Literal["tiny", "edge", "model"]
 FP32, FP16 = (torch.float32,), (torch.float16,)
 PREDICT = {"conf_thres": 0.25, "iou_thres": 0.7}
 VALIDATE = {"conf_thres": 0.001, "iou_thres": 0.7, "multi_label": True}
+ROTATED = {"rotated": True, "nc": 15}
 
 
-def _twin(op: Callable[..., Any], **arguments: Any) -> Any:
+def twin_of(op: Callable[..., Any], **arguments: Any) -> Any:
     with dispatch.twins():
         return op(**arguments)
 
@@ -60,10 +61,13 @@ def _row(
 ) -> Case:
     batch, classes, anchors = shape
     extra, classes = classes - arguments.get("nc", classes), arguments.get("nc", classes)
+    rotated = arguments.get("rotated", False)
 
     def make(dtype: torch.dtype, device: torch.device) -> Inputs:
         threshold = arguments["conf_thres"]
-        prediction = crowded_predictions(batch, anchors, classes, candidates, threshold, extra=extra, device=device)
+        prediction = crowded_predictions(
+            batch, anchors, classes, candidates, threshold, extra=extra, rotated=rotated, device=device
+        )
         return {"prediction": (prediction if anchors_last else prediction.mT.contiguous().mT).to(dtype)}
 
     peers: dict[str, Callable[..., Any]] = {}
@@ -77,8 +81,8 @@ def _row(
         tag,
         make,
         partial(padded_non_max_suppression, **arguments),
-        partial(_twin, padded_non_max_suppression, **arguments),
-        launches=(3, 0),
+        partial(twin_of, padded_non_max_suppression, **arguments),
+        launches=(5 if rotated else 3, 0),
         least_bytes=lambda size: (batch * classes * anchors * size, 0),
         flops=(batch * classes * anchors, 0),
         peers=peers,
@@ -109,7 +113,7 @@ def _logits_row(name: str, tag: Tag, head: Head, shift: float, arguments: dict[s
         tag,
         make,
         partial(detect_from_logits, strides=head.strides, **arguments),
-        partial(_twin, detect_from_logits, strides=head.strides, **arguments),
+        partial(twin_of, detect_from_logits, strides=head.strides, **arguments),
         launches=(3, 0),
         least_bytes=lambda size: (head.anchors * head.classes * size, 0),
         flops=(4 * head.anchors * head.classes, 0),
@@ -123,6 +127,7 @@ STREAMS = ("list_candidates",)
 CASES = [
     _row("best-class", "tiny", (2, 20, 150), 90, PREDICT),
     _row("overflowing-list", "tiny", (2, 20, 70), 500, VALIDATE | {"max_nms": 60}, dtypes=FP16),
+    _row("rotated", "tiny", (2, 16, 150), 330, VALIDATE | ROTATED | {"max_nms": 300}, dtypes=FP16),
     _row("several-chunks", "edge", (1, 30, 100), 2200, VALIDATE | {"iou_thres": 0.3, "agnostic": True}, dtypes=FP32),
     _row("extra-columns", "edge", (2, 13, 100), 100, PREDICT | {"nc": 3, "classes": [0, 2]}, dtypes=FP16),
     _row("full-output", "edge", (2, 5, 100), 300, VALIDATE | {"max_det": 70, "classes": [1, 2, 4]}, dtypes=FP32),
@@ -136,6 +141,12 @@ CASES = [
     _row("b3-1280-masks", "model", (3, 80 + 32, 33600), 400, PREDICT | {"nc": 80}, dtypes=FP32),
     _row("b128-320-one-class", "model", (128, 1, 2100), 500, VALIDATE, dtypes=FP32),
     _row("b3-608x352-600-classes", "model", (3, 600, 4389), 10000, VALIDATE, dtypes=FP32),
+    _row("b32-rotated-predict", "model", (32, 16, 21504), 500, PREDICT | ROTATED, dtypes=FP32),
+    _row("b32-rotated-validate", "model", (32, 16, 21504), 5000, VALIDATE | ROTATED, dtypes=FP16, compiled=True),
+    _row("b1-rotated-predict", "model", (1, 16, 21504), 500, PREDICT | ROTATED, dtypes=FP32),
+    _row(
+        "b2-rotated-overflowing", "model", (2, 16, 21504), 100000, VALIDATE | ROTATED | {"max_nms": 10000}, dtypes=FP16
+    ),
     _logits_row("three-levels", "tiny", Head(1, (64, 96), classes=20), -2, PREDICT, dtypes=FP16),
     _logits_row("overflowing-list", "edge", Head(1, (32, 64), 5, 20), 0, VALIDATE | {"max_nms": 40}, dtypes=FP32),
     _logits_row("nchw-reg-max-1", "edge", Head(2, (32, 32), 3, 1, layout="nchw"), 2, PREDICT, dtypes=(torch.bfloat16,)),
