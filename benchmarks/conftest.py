@@ -7,7 +7,7 @@ import pytest
 from yolo11_fast.bench.parts import PARTS, jobs_of
 from yolo11_fast.bench.scenario import Scenario
 from yolo11_fast.bench.session import Session
-from yolo11_fast.bench.timer import CannotTimeError, require_gpu
+from yolo11_fast.bench.timer import CannotTimeError, is_virtual, require_gpu
 
 SESSION = pytest.StashKey[Session]()
 
@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 
 
 def scenario_of(config):
-    rehearsing = config.getoption("rehearse")
+    rehearsing = config.getoption("rehearse") or is_virtual()
     usual = Path("results", "benchmarks-rehearsal" if rehearsing else "benchmarks")
     return Scenario((config.getoption("output") or usual).resolve(), rehearsing=rehearsing)
 

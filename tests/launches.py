@@ -1,11 +1,10 @@
 """The virtual GPU's closer checks of Triton launches, for tests that also run elsewhere."""
 
-import os
 from contextlib import nullcontext
 
-from yolo11_fast.ops import dispatch
+from yolo11_fast.bench.timer import is_virtual
 
-VIRTUAL = "VIRTUAL_GPU" in os.environ and not dispatch.INTERPRETING
+VIRTUAL = is_virtual()
 
 
 def watch(*, reverse=False):

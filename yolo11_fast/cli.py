@@ -11,10 +11,11 @@ from typing import Any
 import click
 
 from yolo11_fast.bench import parts as catalogue
-from yolo11_fast.bench.scenario import Scenario
+from yolo11_fast.bench.jobs import Job
+from yolo11_fast.bench.scenario import TASKS, Scenario
 from yolo11_fast.bench.session import Session
-from yolo11_fast.bench.timer import CannotTimeError, kernel_device, require_gpu
-from yolo11_fast.bench.worker import Job, JobError, mend_interpreter
+from yolo11_fast.bench.timer import CannotTimeError, is_virtual, kernel_device, require_gpu
+from yolo11_fast.bench.worker import JobError, mend_interpreter
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.report import report
 from yolo11_fast.ops import dispatch
@@ -22,32 +23,57 @@ from yolo11_fast.ops import dispatch
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 words_argument = click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
 match_option = click.option("--match", default="", metavar="PATTERN", help="Only the jobs whose name has this.")
+task_option = click.option(
+    "--task",
+    "tasks",
+    type=click.Choice([*TASKS, "all"]),
+    multiple=True,
+    help="That task's YOLO11n on generated data; may be repeated.  [default: the model's task]",
+)
+output_option = click.option(
+    "--output",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Folder for results, plots and the log.  [default: results/COMMAND]",
+)
+together_option = click.option(
+    "--together",
+    type=click.IntRange(1),
+    default=1,
+    help="Whole runs that share the machine. One that is timed has it alone while it is.",
+)
+MODES = ("train", "val", "predict")
 
 
-def session_options(folder: str) -> Decorator:
+class Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`yolo` takes its mode anywhere: `detect train data=...`, or `task=detect mode=train data=...`."""
+        place = next((index for index, word in enumerate(args) if word.removeprefix("mode=") in MODES), None)
+        if place is not None and args[0] not in self.commands:
+            args = [args[place].removeprefix("mode="), *args[:place], *args[place + 1 :]]
+        return super().parse_args(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Each command's whole first paragraph, which Click would cut off at the end of the line."""
+        summaries = {name: (command.help or "").partition("\n\n")[0] for name, command in self.commands.items()}
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, " ".join(summary.split())) for name, summary in summaries.items()])
+
+
+def session_options(command: Callable[..., None]) -> Callable[..., None]:
     options = (
-        click.option(
-            "--output",
-            type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
-            help=f"Folder for results, plots and the log.  [default: results/{folder}]",
-        ),
+        output_option,
         click.option("--resume", is_flag=True, help="Skip the jobs that the folder already has a result for."),
-        click.option("--minutes", type=click.FloatRange(0, min_open=True), help="Start no job after this long."),
         click.option(
-            "--together",
-            type=click.IntRange(1),
-            default=1,
-            help="Whole runs that start and compile at once. They are still timed one by one.",
+            "--minutes",
+            type=click.FloatRange(0, min_open=True),
+            help="End after this long. A job that takes over half of it, and keeps others waiting, fails.",
         ),
+        together_option,
         click.option("--rehearse", is_flag=True, help="Run at a tiny size, on CPU too, and keep no figure."),
     )
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def part_option(default: Sequence[str]) -> Decorator:
@@ -56,10 +82,10 @@ def part_option(default: Sequence[str]) -> Decorator:
 
 
 @contextmanager
-def clear_errors() -> Iterator[None]:
+def clear_errors(bad_input: Any = (ValueError, FileNotFoundError)) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
+    except bad_input as error:
         raise click.UsageError(str(error)) from None
     except CannotTimeError as error:
         raise click.ClickException(f"{error}. Add --rehearse to try the command without measuring.") from None
@@ -83,10 +109,27 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
 
 def open_scenario(command: str, words: Sequence[str], output: Path | None, rehearse: bool, **options: Any) -> Scenario:
     folder = output or Path("results", f"{command}-rehearsal" if rehearse else command).resolve()
-    scenario = Scenario(folder, parse(words), rehearse, **options)
-    if not rehearse:
+    arguments = parse(words)
+    task = arguments.get("task") or "detect"
+    if "model" in arguments:
+        from yolo11_fast.integration.workloads import task_of
+
+        task = task_of(arguments["model"], arguments.get("task"))
+    return Scenario(folder, arguments, rehearse, task=task, **options)
+
+
+def open_timed_scenario(
+    command: str, words: Sequence[str], output: Path | None, rehearse: bool, **options: Any
+) -> Scenario:
+    """On the virtual GPU, every run is a rehearsal."""
+    scenario = open_scenario(command, words, output, rehearse or is_virtual(), **options)
+    if not scenario.rehearsing:
         require_gpu()
     return scenario
+
+
+def for_each_task(scenario: Scenario, tasks: Sequence[str]) -> list[Scenario]:
+    return [scenario.for_task(task) for task in (TASKS if "all" in tasks else dict.fromkeys(tasks))] or [scenario]
 
 
 def matching_jobs(parts: Sequence[str], scenario: Scenario, match: str) -> list[Job]:
@@ -105,7 +148,7 @@ def run_parts(
     **pace: Any,
 ) -> None:
     with clear_errors():
-        scenario = open_scenario(command, words, output, rehearse)
+        scenario = open_timed_scenario(command, words, output, rehearse)
         jobs = matching_jobs(parts, scenario, match)
         session = Session(scenario)
     succeeded = session.run(jobs, **pace)
@@ -113,10 +156,34 @@ def run_parts(
     raise SystemExit(int(not succeeded))
 
 
-@click.group()
+def conclude(session: Session, judged: Sequence[tuple[bool, str]]) -> None:
+    session.show([sentence for _, sentence in judged])
+    has_passed = session.scenario.rehearsing or (bool(judged) and all(passed for passed, _ in judged))
+    raise SystemExit(int(not has_passed or any(row.error for row in session.results.rows.values())))
+
+
+def load_model(words: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+    """The accelerated `YOLO` object, and the arguments for its method."""
+    with clear_errors():
+        from yolo11_fast.integration.workloads import Run
+
+        arguments = parse(words)
+        suffix = TASKS.get(arguments.get("task", ""), TASKS["detect"]).suffix
+        model, skip = arguments.pop("model", f"yolo11n{suffix}.pt"), arguments.pop("skip", ())
+        yolo = Run(model, arguments, skip).load()
+    if (task := arguments.pop("task", yolo.task)) != yolo.task:
+        click.echo(f"Ignoring the task {task}, since {model} is a model for {yolo.task}.", err=True)
+    mend_interpreter()
+    return yolo, arguments
+
+
+@click.group(cls=Commands)
 @click.version_option(package_name="yolo11_fast")
 def main() -> None:
-    """Fused Triton kernels that make YOLO11 train faster on NVIDIA GPUs."""
+    """Fused Triton kernels that make YOLO11 train faster on NVIDIA GPUs.
+
+    train, val and predict take what `yolo` takes, as in: yolo11-fast detect train data=coco8.yaml
+    """
 
 
 @main.command()
@@ -124,35 +191,55 @@ def main() -> None:
 def train(words: Sequence[str]) -> None:
     """Train with Ultralytics' arguments, then say what was accelerated.
 
-    For example: model=yolo11n.pt data=coco.yaml epochs=100. Add skip=graph,loader to leave those swaps stock.
+    For example: model=yolo11n.pt data=coco.yaml epochs=100. Add skip=graph,loader to leave those parts unchanged.
     """
-    with clear_errors():
-        from yolo11_fast.integration.workloads import Run
-
-        arguments = parse(words)
-    mend_interpreter()
-    model, skip = arguments.pop("model", "yolo11n.pt"), arguments.pop("skip", ())
-    try:
-        yolo = Run(model, arguments, skip).load()
-    except FileNotFoundError as error:
-        raise click.UsageError(f"model: {error}") from None
+    yolo, arguments = load_model(words)
     yolo.train(**arguments)
+    click.echo(report(yolo))
+
+
+@main.command()
+@words_argument
+def val(words: Sequence[str]) -> None:
+    """Validate with Ultralytics' arguments, then say what was accelerated.
+
+    For example: model=best.pt data=coco.yaml batch=32.
+    """
+    yolo, arguments = load_model(words)
+    with clear_errors(FileNotFoundError):
+        yolo.val(**arguments)
+    click.echo(report(yolo))
+
+
+@main.command()
+@words_argument
+def predict(words: Sequence[str]) -> None:
+    """Predict with Ultralytics' arguments and save the pictures, then say what was accelerated.
+
+    For example: model=best.pt source=video.mp4.
+    """
+    yolo, arguments = load_model(words)
+    with clear_errors(FileNotFoundError):
+        for _ in yolo.predict(stream=True, **{"save": True} | arguments):  # A list of a video's results would not fit.
+            pass
     click.echo(report(yolo))
 
 
 @main.command()
 @match_option
 @click.option("--full-size", is_flag=True, help="Also at YOLO11's real sizes. Needs a GPU with much memory.")
-def check(match: str, full_size: bool) -> None:
+@click.option("--candidates", is_flag=True, help="Also under every launch config that a calibration may choose.")
+def check(match: str, full_size: bool, candidates: bool) -> None:
     """Is every kernel right on this machine? Without a GPU, asks Triton's interpreter."""
     interpreting = kernel_device().type == "cpu"
-    if interpreting and full_size:
-        raise click.UsageError("--full-size needs a GPU")
+    if full_size and (interpreting or is_virtual()):
+        raise click.UsageError("--full-size needs a real GPU")
     if not dispatch.HAS_TRITON:
         raise click.ClickException("Triton is not installed. PyTorch's CUDA builds for Linux bring it.")
     scenario = Scenario(Path(tempfile.mkdtemp(prefix="yolo11-fast-check-")))
     with clear_errors():
-        jobs = matching_jobs(("check", "check-edges", "check-full-size")[: 2 + full_size], scenario, match)
+        parts = ["check", "check-edges", *["check-candidates"] * candidates, *["check-full-size"] * full_size]
+        jobs = matching_jobs(parts, scenario, match)
         session = Session(scenario)
     if session.run(jobs):
         shutil.rmtree(scenario.folder)
@@ -166,11 +253,35 @@ def check(match: str, full_size: bool) -> None:
     raise SystemExit(int(len(ratios) < len(rows)))
 
 
+@main.command("check-training")
+@words_argument
+@task_option
+@click.option("--steps", type=click.IntRange(10), default=100, show_default=True)
+@output_option
+@together_option
+def check_training(words: Sequence[str], tasks: Sequence[str], steps: int, output: Path | None, together: int) -> None:
+    """Does it learn as unmodified Ultralytics does? Compares their losses over the same steps.
+
+    Takes Ultralytics' training arguments. By default it trains YOLO11n on a generated data set.
+    """
+    with clear_errors():
+        from yolo11_fast.bench import learning
+
+        scenario = open_scenario("check-training", words, output, rehearse=False)
+        if kernel_device().type != "cuda":
+            raise click.ClickException("this needs an NVIDIA GPU, or the virtual one: see tools/virtual-gpu")
+        (scenario.folder / "results.json").unlink(missing_ok=True)
+        jobs = [job for each in for_each_task(scenario, tasks) for job in learning.jobs(each, steps)]
+        session = Session(scenario)
+    session.run(jobs, together=together)
+    conclude(session, list(learning.judge(session.results.rows)))
+
+
 @main.command()
 @words_argument
 @part_option(catalogue.WHOLE_RUN_PARTS)
 @match_option
-@session_options("bench")
+@session_options
 def bench(**options: Any) -> None:
     """How much faster is a run? Times stock, compiled and accelerated, and ends with a plain answer.
 
@@ -184,7 +295,7 @@ def bench(**options: Any) -> None:
 @words_argument
 @part_option(tuple(catalogue.PARTS))
 @match_option
-@session_options("qualify")
+@session_options
 def qualify(**options: Any) -> None:
     """Check and time everything against its target, most telling first, saving after every job."""
     run_parts("qualify", **options)
@@ -193,23 +304,31 @@ def qualify(**options: Any) -> None:
 @main.command()
 @words_argument
 @click.option("--data", "datasets", multiple=True, metavar="YAML", help="A data set to use besides the generated one.")
+@task_option
 @click.option("--seeds", type=click.IntRange(2), default=3, show_default=True)
-@session_options("converge")
+@session_options
 def converge(
-    words: Sequence[str], datasets: Sequence[str], seeds: int, output: Path | None, rehearse: bool, **pace: Any
+    words: Sequence[str],
+    datasets: Sequence[str],
+    tasks: Sequence[str],
+    seeds: int,
+    output: Path | None,
+    rehearse: bool,
+    **pace: Any,
 ) -> None:
-    """Train from scratch, stock and accelerated, and compare the final mAP."""
+    """Train from scratch, stock and accelerated, and compare the final accuracy."""
     with clear_errors():
         from yolo11_fast.bench import converge as convergence
 
-        scenario = open_scenario("converge", words, output, rehearse, images=convergence.GENERATED_IMAGES)
+        scenario = open_timed_scenario("converge", words, output, rehearse, images=convergence.GENERATED_IMAGES)
         if scenario["data"]:
             raise ValueError("data: give data sets with --data")
+        scenarios = for_each_task(scenario, tasks)
+        if datasets and scenarios[1:]:
+            raise ValueError("--data: expected only one --task, since a data set is for one")
         session = Session(scenario)
-    succeeded = session.run(list(convergence.jobs(scenario, datasets, seeds)), **pace)
-    judged = list(convergence.judge(session.results.rows))
-    session.show([sentence for _, sentence in judged])
-    raise SystemExit(int(not (succeeded and (rehearse or all(passed for passed, _ in judged)))))
+    session.run([job for each in scenarios for job in convergence.jobs(each, datasets, seeds)], **pace)
+    conclude(session, list(convergence.judge(session.results.rows)))
 
 
 @main.command()
@@ -219,9 +338,9 @@ def demo() -> None:
         from yolo11_fast.bench import demo as demonstration
     folder = Path("results", "demo").resolve()
     (folder / "results.json").unlink(missing_ok=True)
-    if kernel_device().type == "cpu":
+    if kernel_device().type == "cpu" or is_virtual():
         scenario = Scenario(folder, {"batch": 2, "imgsz": 96}, images=8)
-        raise SystemExit(int(not demonstration.compare_in_interpreter(Session(scenario))))
+        raise SystemExit(int(not demonstration.compare_without_timing(Session(scenario))))
     raise SystemExit(int(not demonstration.time_on_gpu(Session(Scenario(folder)))))
 
 

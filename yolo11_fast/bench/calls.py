@@ -16,6 +16,7 @@ from yolo11_fast.bench.timer import MIB, Timer, copy_bytes_per_ms, kernel_device
 from yolo11_fast.guard.compare import error_ratio
 from yolo11_fast.ops import dispatch
 from yolo11_fast.reference import modules as reference_modules
+from yolo11_fast.verify.candidates import check_candidates
 from yolo11_fast.verify.case import Case, differentiable, observe, output_gradient, widened
 from yolo11_fast.verify.cases import all_cases
 from yolo11_fast.verify.compare import check_case
@@ -41,6 +42,13 @@ def _case(identifier: str, rehearsing: bool) -> Case:
 def check_op(identifier: str, dtype: torch.dtype, rehearsing: bool) -> Row:
     torch.backends.cudnn.allow_tf32 = False  # It would blunt the twin, and with it the tolerance.
     return Row({"error_ratio": check_case(_case(identifier, rehearsing), dtype, kernel_device())})
+
+
+def check_launch_configs(identifier: str, rehearsing: bool) -> Row:
+    case = _case(identifier, rehearsing)
+    others = check_candidates(case, case.usual_dtype, kernel_device(), only_last=rehearsing)
+    ratios = [check_op(identifier, case.usual_dtype, rehearsing).metrics["error_ratio"], *others]
+    return Row({"error_ratio": max(ratios), "launch_configs": len(ratios)})
 
 
 def time_op(identifier: str, dtype: torch.dtype, variant: str, rehearsing: bool) -> Row:

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from yolo11_fast.bench import runs
+from yolo11_fast.bench.jobs import Job
 from yolo11_fast.bench.parts import BOTH, whole_runs
 from yolo11_fast.bench.results import OURS, STOCK, Key, Row
 from yolo11_fast.bench.scenario import Scenario
 from yolo11_fast.bench.session import Session
-from yolo11_fast.bench.worker import Job
+from yolo11_fast.bench.timer import is_virtual
 from yolo11_fast.integration import workloads
 from yolo11_fast.integration.report import report
 
@@ -26,14 +27,13 @@ def time_on_gpu(session: Session) -> bool:
     return succeeded
 
 
-def compare_in_interpreter(session: Session) -> bool:
+def compare_without_timing(session: Session) -> bool:
     scenario = session.scenario
-    session.say(f"No GPU is in use: taking {STEPS} steps of {scenario.name} through Triton's interpreter.")
+    where = "on the virtual GPU" if is_virtual() else "through Triton's interpreter"
+    session.say(f"No real GPU is in use: taking {STEPS} steps of {scenario.name} {where}.")
     keys = {variant: Key("demo", scenario.name, variant) for variant in BOTH}
-    prepare = partial(runs.prepare_data, scenario)
-    if not session.run(
-        [Job(key, partial(take_steps, scenario, key.variant), prepare=prepare) for key in keys.values()]
-    ):
+    needs = [runs.data_of(scenario)]
+    if not session.run([Job(key, partial(take_steps, scenario, key.variant), needs=needs) for key in keys.values()]):
         session.say(f"See {session.worker.log}.")
         return False
     stock, ours = (session.results.rows[keys[variant]] for variant in (STOCK, OURS))
@@ -44,7 +44,7 @@ def compare_in_interpreter(session: Session) -> bool:
         session.say(f"{step:4} {stock_loss:12.5f} {our_loss:17.5f}")
     agree = all(math.isclose(*pair, rel_tol=LOSS_TOLERANCE) for pair in pairs)
     session.say(
-        f"The losses {'agree' if agree else 'DISAGREE'}. This says nothing about speed, which needs a GPU.", "bold"
+        f"The losses {'agree' if agree else 'DISAGREE'}. This says nothing about speed, which needs a real GPU.", "bold"
     )
     return agree
 
@@ -58,7 +58,7 @@ def take_steps(scenario: Scenario, variant: str) -> Row:
             losses.append(trainer.loss.item())
 
     run = runs.without_loader(
-        runs.run_of(scenario, variant, optimizer="SGD", lr0=1e-5, warmup_epochs=0, nbs=scenario["batch"])
+        runs.run_of(scenario, variant, optimizer="SGD", lr0=1e-5, warmup_epochs=0, nbs=scenario["batch"], amp=False)
     )
     yolo = workloads.repeat_one_batch(run, schedule)
     runs.stock_parts(run, yolo)  # Raises if no kernel ran.

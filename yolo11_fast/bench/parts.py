@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -10,10 +11,10 @@ import torch
 
 from yolo11_fast.bench import calls
 from yolo11_fast.bench.calls import COMPILED
+from yolo11_fast.bench.jobs import Job, Process
 from yolo11_fast.bench.results import OURS, STOCK, Key
-from yolo11_fast.bench.scenario import Scenario
+from yolo11_fast.bench.scenario import TASKS, Scenario
 from yolo11_fast.bench.targets import TARGETS, targets_for
-from yolo11_fast.bench.worker import Job
 from yolo11_fast.integration.plan import SWAPS
 from yolo11_fast.verify.case import Case
 from yolo11_fast.verify.cases import all_cases, first_of_each_op
@@ -22,6 +23,9 @@ BOTH = (STOCK, OURS)
 OPTIMIZERS = ("AdamW", "MuSGD")
 COMPILE_MODES = (COMPILED, f"{COMPILED} reduce-overhead", f"{COMPILED} max-autotune")
 UNTUNED_STEPS = ((1, 640), (3, 608), (128, 320), (4, 1280))
+LABELLED_TASKS = ("segment", "pose", "obb")
+TASK_LOSSES = ("mask_loss", "keypoint_loss", "oriented_loss")
+STEP_IMAGES = 256  # A step needs only one batch of the generated set.
 SWAPS_OF_OTHER_RUNS = {"loader": "train", "nms": "val"}
 
 
@@ -35,6 +39,12 @@ def _checks(tag: str, scenario: Scenario) -> Iterator[Job]:
             yield Job(
                 Key("check", case.id, _dtype_name(dtype)), partial(calls.check_op, case.id, dtype, scenario.rehearsing)
             )
+
+
+def _candidate_checks(scenario: Scenario) -> Iterator[Job]:
+    for case in all_cases("tiny"):
+        run = partial(calls.check_launch_configs, case.id, scenario.rehearsing)
+        yield Job(Key("check", case.id, "every launch config"), run)
 
 
 def _op_jobs(
@@ -96,10 +106,13 @@ def whole_runs(kind: str, scenario: Scenario, variants: Iterable[str], optimizer
         "val": runs.time_validation,
         "predict": runs.time_prediction,
     }
-    prepare = partial(runs.prepare_weights if kind in ("val", "predict") else runs.prepare_data, scenario)
+    if kind == "step":
+        scenario = replace(scenario, images=max(STEP_IMAGES, scenario["batch"]))
+    needs = [runs.data_of(scenario), *([runs.weights_of(scenario)] if kind in ("val", "predict") else [])]
+    process = Process.TOGETHER if kind in ("step", "val", "predict") else Process.ALONE  # The others time start-up.
     name = f"{scenario.name}-{optimizer}" if optimizer else scenario.name
     for variant in variants:
-        yield Job(Key(kind, name, variant), partial(functions[kind], scenario, variant), alone=True, prepare=prepare)
+        yield Job(Key(kind, name, variant), partial(functions[kind], scenario, variant), process, needs)
 
 
 def _optimizers(scenario: Scenario) -> Sequence[str]:
@@ -114,7 +127,7 @@ def _steps(scenarios: Iterable[Scenario], variants: Sequence[str]) -> Iterator[J
 
 def _other_scales(scenario: Scenario) -> list[Scenario]:
     sizes = (("s", 16), ("n", 64), ("m", 16), ("l", 16), ("x", 16))
-    return [scenario.but(model=f"yolo11{scale}.yaml", batch=batch) for scale, batch in sizes]
+    return [scenario.at_scale(scale).but(batch=batch) for scale, batch in sizes]
 
 
 def _inference(scenario: Scenario, variants: Sequence[str]) -> Iterator[Job]:
@@ -138,7 +151,21 @@ def _breakdown(scenario: Scenario) -> Iterator[Job]:
 def _scales(scenario: Scenario) -> Iterator[Job]:
     yield from _steps(_other_scales(scenario), BOTH)
     for scale in "sm":
-        yield from whole_runs("train", scenario.but(model=f"yolo11{scale}.yaml"), BOTH)
+        yield from whole_runs("train", scenario.at_scale(scale), BOTH)
+
+
+def _tasks(scenario: Scenario) -> Iterator[Job]:
+    """Kind by kind, so that the jobs which can warm up together are neighbours."""
+    yield from _eager_ops(scenario, [case for case in _timed_cases(with_target=True) if case.op in TASK_LOSSES])
+    for task in (*LABELLED_TASKS, "classify"):
+        yield from whole_runs("step", scenario.for_task(task), BOTH, _optimizers(scenario)[0])
+    for kind, task in product(("val", "train"), LABELLED_TASKS):
+        yield from whole_runs(kind, scenario.for_task(task), BOTH)
+
+
+def _task_loaders(scenario: Scenario) -> Iterator[Job]:
+    for task in LABELLED_TASKS:
+        yield from whole_runs("loader", scenario.for_task(task), BOTH)
 
 
 def _untuned_steps(scenario: Scenario) -> Iterator[Job]:
@@ -152,14 +179,17 @@ PARTS: dict[str, Callable[[Scenario], Iterable[Job]]] = {
     "train": lambda scenario: whole_runs("train", scenario, BOTH),
     "ops": lambda scenario: _eager_ops(scenario, _headline_cases()),
     "inference": lambda scenario: _inference(scenario, BOTH),
+    "tasks": _tasks,
     "check-edges": lambda scenario: _checks("edge", scenario),
     "compile": _compiled_runs,
     "breakdown": _breakdown,
     "op-targets": lambda scenario: _eager_ops(scenario, _timed_cases(with_target=True)),
     "modules": lambda scenario: _modules(scenario, BOTH),
     "loader": lambda scenario: whole_runs("loader", scenario, BOTH),
+    "task-loaders": _task_loaders,
     "start-up": lambda scenario: whole_runs("start-up", scenario, (STOCK, "empty cache", "warm cache")),
     "scales": _scales,
+    "check-candidates": _candidate_checks,
     "check-full-size": lambda scenario: _checks("model", scenario),
     "untuned-ops": _untuned_ops,
     "untuned-steps": _untuned_steps,
@@ -191,4 +221,5 @@ def _code_path(part: str, key: Key) -> object:
         return key
     first, *_, last = key.name.split("-")
     what = first if key.kind in ("op", "module", "check") else last if key.kind == "step" else None
-    return key.kind, what, last if last in ("bfloat16", "float32") else None, key.variant
+    task = next((name for name, task in TASKS.items() if task.suffix and f"{task.suffix}-b" in key.name), None)
+    return key.kind, task, what, last if last in ("bfloat16", "float32") else None, key.variant

@@ -8,6 +8,8 @@ from yolo11_fast.bench.results import OURS, STOCK, Rows
 from yolo11_fast.bench.tables import METRICS
 from yolo11_fast.bench.targets import Verdict
 
+SCORES = ("map", "accuracy")
+
 
 def ratio_plot(verdicts: Sequence[Verdict], gpu: str | None) -> Figure | None:
     ratios = [verdict for verdict in verdicts if verdict.target.how == "×"]
@@ -33,7 +35,7 @@ def ratio_plot(verdicts: Sequence[Verdict], gpu: str | None) -> Figure | None:
 
 
 def convergence_plot(rows: Rows) -> Figure | None:
-    curves = {key: row.series["map"] for key, row in rows.items() if "map" in row.series}
+    curves = {key: (score, row.series[score]) for key, row in rows.items() for score in SCORES if score in row.series}
     names = list(dict.fromkeys(key.name for key in curves))
     if not names:
         return None
@@ -41,8 +43,9 @@ def convergence_plot(rows: Rows) -> Figure | None:
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         for variant, colour in ((STOCK, "tab:grey"), (OURS, "tab:blue")):
             seeds = [curve for key, curve in curves.items() if key.name == name and key.variant.startswith(variant)]
-            for index, curve in enumerate(seeds):
+            for index, (score, curve) in enumerate(seeds):
+                axes.set_ylabel(METRICS[score][0])
                 axes.plot(range(1, len(curve) + 1), curve, color=colour, linewidth=1, label=None if index else variant)
-        axes.set(title=name, xlabel="epoch", ylabel="mAP50-95")
+        axes.set(title=name, xlabel="epoch")
         axes.legend()
     return figure

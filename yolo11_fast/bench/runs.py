@@ -5,16 +5,17 @@ import shutil
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from yolo11_fast.bench.jobs import Preparation
 from yolo11_fast.bench.profiles import profiling
 from yolo11_fast.bench.results import OURS, STOCK, Row
-from yolo11_fast.bench.scenario import REHEARSAL_ARGUMENTS, USUAL, Scenario
+from yolo11_fast.bench.scenario import REHEARSAL_ARGUMENTS, TASKS, Scenario
 from yolo11_fast.bench.timer import Timer, kernel_device, spread
 from yolo11_fast.bench.worker import wait_for_turn
 from yolo11_fast.integration import workloads
@@ -25,6 +26,7 @@ from yolo11_fast.ops import dispatch
 
 # Enough for capture, and for the gradient scaler to stop skipping steps.
 WARM_UP_STEPS, WINDOWS, WINDOW_STEPS = 96, 7, 16
+REHEARSED = (3, 1, 1)  # The third step replays.
 START_UP_STEPS, EPOCHS = 32, 3
 # With 80 classes, `optimizer=auto` picks a rate for fine-tuning, at which a short run from scratch learns little.
 QUICK_LEARNING = {"optimizer": "AdamW", "lr0": 0.002, "warmup_bias_lr": 0.0}
@@ -34,7 +36,8 @@ INFERENCE_KEYS = ("imgsz", "compile", "device", "project", "name", "exist_ok", "
 def run_of(scenario: Scenario, variant: str, **choices: Any) -> workloads.Run:
     """`variant` is STOCK, OURS, "without SWAP", "compile" or "compile MODE". The user may override `choices`."""
     word, _, rest = variant.partition(" ")
-    arguments = {**USUAL, "epochs": EPOCHS, "close_mosaic": 0, "val": False, "plots": False, **choices}
+    arguments = {"batch": scenario["batch"], "imgsz": scenario["imgsz"], "epochs": EPOCHS}
+    arguments |= {"close_mosaic": 0, "val": False, "plots": False, **choices}
     arguments |= {**scenario.arguments, **(REHEARSAL_ARGUMENTS if scenario.rehearsing else {})}
     arguments |= {
         "data": scenario.data,
@@ -45,7 +48,8 @@ def run_of(scenario: Scenario, variant: str, **choices: Any) -> workloads.Run:
     arguments |= {"device": 0 if kernel_device().type == "cuda" else "cpu"}
     if word == "compile":
         arguments["compile"] = rest or True
-    del arguments["model"]
+    for key in ("model", "task"):
+        arguments.pop(key, None)
     skip = [*arguments.pop("skip", ()), *([rest] if word == "without" else [])]
     return workloads.Run(scenario.model, arguments, skip if word in (OURS, "without") else None)
 
@@ -53,15 +57,27 @@ def run_of(scenario: Scenario, variant: str, **choices: Any) -> workloads.Run:
 def prepare_data(scenario: Scenario) -> None:
     scenario.write_inputs()
     for split in ("train", "val"):
-        workloads.index_dataset(scenario.data, split)
+        workloads.index_dataset(scenario.data, scenario.task, split)
 
 
 def prepare_weights(scenario: Scenario) -> None:
-    prepare_data(scenario)
     if not scenario.model.endswith(".pt") and not scenario.trained_weights.exists():
+        finished = scenario.trained_weights.parents[1]
         run = run_of(scenario, STOCK, nbs=scenario["batch"], warmup_epochs=0.5, **QUICK_LEARNING)
-        workloads.train(replace(run, arguments={**run.arguments, "name": "unfinished"}))
-        (scenario.folder / "unfinished").replace(scenario.trained_weights.parents[1])
+        workloads.train(replace(run, arguments={**run.arguments, "name": f"{finished.name}-unfinished"}))
+        (scenario.folder / f"{finished.name}-unfinished").replace(finished)
+
+
+def data_of(scenario: Scenario) -> Preparation:
+    return Preparation(f"{scenario.task} data {scenario.data}", partial(prepare_data, scenario))
+
+
+def weights_of(scenario: Scenario) -> Preparation:
+    return Preparation(f"weights {scenario.trained_weights}", partial(prepare_weights, scenario))
+
+
+def score_name(scenario: Scenario) -> str:
+    return "accuracy" if scenario.task == "classify" else "map"
 
 
 def stock_parts(run: workloads.Run, yolo: Any) -> list[str]:
@@ -84,7 +100,7 @@ def without_loader(run: workloads.Run) -> workloads.Run:
 def time_step(scenario: Scenario, variant: str, optimizer: str) -> Row:
     """The trainer's own loop, on a batch that is already on the device. A step is one batch."""
     timer, row = Timer(scenario.rehearsing), Row()
-    warm_up, windows, window_steps = (1, 1, 1) if scenario.rehearsing else (WARM_UP_STEPS, WINDOWS, WINDOW_STEPS)
+    warm_up, windows, window_steps = REHEARSED if scenario.rehearsing else (WARM_UP_STEPS, WINDOWS, WINDOW_STEPS)
 
     def schedule(trainer: Any) -> Iterator[None]:
         _require_batch(trainer, run)
@@ -182,14 +198,12 @@ class _EpochClock:
 
 
 def time_training(scenario: Scenario, variant: str) -> Row:
-    wait_for_turn()  # Start-up is timed too.
     run = run_of(scenario, variant, warmup_epochs=0)  # Warm-up steps the optimizer more often than most of a run does.
     clock = _EpochClock(Timer(scenario.rehearsing), run)
     return clock.row(stock_parts(run, workloads.train(run, clock.callbacks)))
 
 
 def time_loader(scenario: Scenario, variant: str) -> Row:
-    wait_for_turn()
     run = run_of(scenario, variant)
     clock = _EpochClock(Timer(scenario.rehearsing), run)
     notes = stock_parts(run, workloads.load_without_training(run, clock.callbacks))
@@ -199,7 +213,6 @@ def time_loader(scenario: Scenario, variant: str) -> Row:
 def time_start_up(scenario: Scenario, variant: str) -> Row:
     """`variant` is STOCK, "empty cache", or "warm cache", which uses the kernels that "empty cache" left."""
     cache = scenario.folder / "kernel-cache"
-    wait_for_turn()
     if variant == "empty cache":
         shutil.rmtree(cache, ignore_errors=True)
     elif variant == "warm cache" and not cache.exists():
@@ -238,7 +251,8 @@ def time_validation(scenario: Scenario, variant: str) -> Row:
     [(finished, images)] = finish
     samples = [end - start for start, end in zip(starts, ends, strict=True)]
     total_ms = len(samples) * statistics.median(samples) + finished - ends[-1]
-    metrics = {"images_per_s": 1000 * images / total_ms, "spread": spread(samples), "map": float(scores.box.map)}
+    metrics = {"images_per_s": 1000 * images / total_ms, "spread": spread(samples)}
+    metrics[score_name(scenario)] = float(scores.results_dict[TASKS[scenario.task].score])
     metrics |= {"whole_call_s": (finished - began) / 1000, "peak_mib": timer.peak_mib("reserved")}
     return Row(metrics, {"ms": samples}, stock_parts(run, yolo))
 
@@ -247,7 +261,9 @@ def time_prediction(scenario: Scenario, variant: str) -> Row:
     """One validation image as a tensor on the device."""
     timer, run = Timer(scenario.rehearsing), _for_inference(scenario, variant)
     side = run.arguments["imgsz"]
-    image = Image.open(Path(workloads.index_dataset(scenario.data, "val")[0])).convert("RGB").resize((side, side))
+    image = (
+        Image.open(workloads.index_dataset(scenario.data, scenario.task, "val")[0]).convert("RGB").resize((side, side))
+    )
     tensor = torch.from_numpy(np.array(image)).to(timer.device).permute(2, 0, 1)[None].contiguous() / 255
     yolo = run.load()
 

@@ -1,21 +1,20 @@
 """Runs a list of jobs with progress, writes results as they come, and shows them."""
 
 import io
-import time
-from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
-from operator import attrgetter
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from yolo11_fast.bench.answer import answer
+from yolo11_fast.bench.jobs import Job, Runner
 from yolo11_fast.bench.plots import convergence_plot, ratio_plot
 from yolo11_fast.bench.results import Key, Results, Row, describe_machine
 from yolo11_fast.bench.scenario import Scenario
 from yolo11_fast.bench.tables import row_tables, target_table
 from yolo11_fast.bench.targets import verdicts
-from yolo11_fast.bench.worker import Job, Worker
+from yolo11_fast.bench.timer import is_virtual
+from yolo11_fast.bench.worker import Worker
 
 
 class Session:
@@ -42,18 +41,16 @@ class Session:
         """Return whether no job failed. With `resume`, jobs that have a row in the file, failed or not, are skipped."""
         rows = self.results.rows
         waiting = [job for job in jobs if not (resume and job.key in rows)]
-        deadline = time.monotonic() + 60 * (minutes or float("inf"))
+        left = dict.fromkeys(job.key for job in waiting)
         columns = MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         with self.worker, Progress(*columns, console=self.console, transient=True) as progress:
-            task, done = progress.add_task("", total=len(waiting)), 0
-            for group in _groups(waiting, together):
-                if time.monotonic() >= deadline:
-                    self.say(f"Time is up, with {len(waiting) - done} jobs left. Add --resume to go on.")
-                    break
-                progress.update(task, description=str(group[0].key), completed=done)
-                for job, row in zip(group, self.worker.run_together(group), strict=True):
-                    self._record(job.key, row)
-                done += len(group)
+            task = progress.add_task(str(next(iter(left), "")), total=len(waiting))
+            for key, row in Runner(self.worker, self.scenario.rehearsing, minutes, together).run(waiting):
+                self._record(key, row)
+                del left[key]
+                progress.update(task, description=str(next(iter(left), "")), advance=1)
+        if left:
+            self.say(f"Time is up, with {len(left)} jobs left. Add --resume to go on.")
         return not any(job.key in rows and rows[job.key].error for job in jobs)
 
     def _record(self, key: Key, row: Row) -> None:
@@ -91,11 +88,5 @@ class Session:
             self.say(f"FAILED {key}: {error}", "red")
         self.say(f"{len(rows) - len(failed)} of {len(rows)} jobs succeeded. See {path} and {self.worker.log.name}.")
         if self.scenario.rehearsing:
-            self.say("This was a rehearsal at a tiny size. It says nothing about speed, and no figure is kept.")
-
-
-def _groups(jobs: Sequence[Job], size: int) -> Iterator[list[Job]]:
-    """Runs of up to `size` neighbouring jobs that each have a process of their own. Any other job is a group."""
-    for alone, neighbours in groupby(jobs, attrgetter("alone")):
-        while group := list(islice(neighbours, size if alone else 1)):
-            yield group
+            where = " on the virtual GPU" if is_virtual() else ""
+            self.say(f"This was a rehearsal at a tiny size{where}. It says nothing about speed, and no figure is kept.")

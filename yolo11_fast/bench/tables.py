@@ -30,6 +30,7 @@ METRICS = {
     "tflops": ("TFLOP/s", ".1f"),
     "first_loss": ("first loss", ".5g"),
     "map": ("mAP50-95", ".4f"),
+    "accuracy": ("accuracy", ".4f"),
     "boxes": ("boxes", ".0f"),
 }
 

@@ -40,9 +40,13 @@ TASK_LOSSES = r"(mask|keypoint|oriented)_loss-b16-640-(14-boxes|joined)"
 LARGE_NORM = r"batch_norm_act-(n-b(16|64)-stem|s-b16-p3|x-b16-p2)"
 BATCHED_NMS = r"non_max_suppression-b32-(predict|validate)"
 STEP = r"yolo11({})-640px-(AdamW|MuSGD)"
-STEP_RATIOS = {"n-b16": (3, 2), "s-b16": (2, 1.5), "n-b64|m-b16|x-b16": (1.5, 1.3)}  # Against stock and compiled.
+STEP_RATIOS = {"n-b16": (4, 2), "s-b16": (2.5, 2), "n-b64|m-b16|x-b16": (1.5, 1.5)}  # Against stock and compiled.
 EPOCH_RATIOS = {"n": (2, 3), "s": (1.7, 2), "m": (1.4, 1.5)}  # In the first epoch, and once the pool holds the set.
 NANO = r"yolo11n-b\d+-640px"
+DETECTOR = r"(?!.*-(seg|pose|obb|cls)-).*-640px"
+TASK = r"yolo11n-({})-b16-640px"
+LABELLED_TASK = TASK.format("seg|pose|obb")
+TASK_LOADER_RATIOS = {"pose|obb": (3, 10), "seg": (2, 4)}  # Less CPU while decoding, and once the set is cached.
 
 TARGETS = (
     Target("op", ATTENTION, "gpu_ms", 4),
@@ -83,10 +87,19 @@ TARGETS = (
     Target("val", NANO, "images_per_s", 3),
     Target("predict", NANO, "wall_ms", 2),
     # The first epoch decodes every image, as every epoch does for a set that does not fit.
-    Target("loader", ".*-640px", "first_images_per_s", 3),
-    Target("loader", ".*-640px", "images_per_s", 10),
-    Target("loader", ".*-640px", "first_cpu_ms", 3),
-    Target("loader", ".*-640px", "cpu_ms", 30),
+    Target("loader", DETECTOR, "first_images_per_s", 3),
+    Target("loader", DETECTOR, "images_per_s", 10),
+    Target("loader", DETECTOR, "first_cpu_ms", 3),
+    Target("loader", DETECTOR, "cpu_ms", 30),
+    Target("step", f"{LABELLED_TASK}-(AdamW|MuSGD)", "wall_ms", 3),
+    Target("step", f"{LABELLED_TASK}-(AdamW|MuSGD)", "syncs", 0, how="≤"),
+    Target("train", LABELLED_TASK, "images_per_s", 2),
+    Target("val", LABELLED_TASK, "images_per_s", 3),
+    *(
+        Target("loader", TASK.format(tasks), metric, ratio)
+        for tasks, ratios in TASK_LOADER_RATIOS.items()
+        for metric, ratio in zip(("first_cpu_ms", "cpu_ms"), ratios, strict=True)
+    ),
 )
 # By kind, the metric that must be no worse than stock's, for any input.
 NEVER_SLOWER = {

@@ -1,5 +1,6 @@
 """The one timer. It refuses to time anything but a GPU, unless it is told that its figures will be thrown away."""
 
+import os
 import statistics
 import time
 import warnings
@@ -26,7 +27,14 @@ def kernel_device() -> torch.device:
     return torch.device("cuda:0" if torch.cuda.is_available() and not dispatch.INTERPRETING else "cpu")
 
 
+def is_virtual() -> bool:
+    """Whether the GPU is the virtual one of the project's tools, whose work the CPU does."""
+    return "VIRTUAL_GPU" in os.environ and not dispatch.INTERPRETING
+
+
 def require_gpu() -> None:
+    if is_virtual():
+        raise CannotTimeError("the GPU is a virtual one, whose speed says nothing about a real one's")
     if dispatch.INTERPRETING:
         raise CannotTimeError("TRITON_INTERPRET is set, and the interpreter's speed says nothing about a GPU's")
     if not torch.cuda.is_available():
@@ -76,7 +84,7 @@ class Timer:
         """
         if not self._on_gpu:
             return self.wall_and_host(call)[0]
-        flush = torch.zeros(FLUSH_BYTES // 4, device=self.device)
+        flush = torch.zeros((MIB if self.rehearsing else FLUSH_BYTES) // 4, device=self.device)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         samples: list[float] = []
         while self._wants_more(samples):

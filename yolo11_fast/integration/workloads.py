@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 import psutil
 from ultralytics import YOLO
-from ultralytics.cfg import get_cfg, merge_equals_args, smart_value
-from ultralytics.data.dataset import YOLODataset
-from ultralytics.data.utils import check_det_dataset
+from ultralytics.cfg import TASKS, get_cfg, merge_equals_args, smart_value
+from ultralytics.data.dataset import ClassificationDataset, YOLODataset
+from ultralytics.data.utils import check_cls_dataset, check_det_dataset
 
 from yolo11_fast.integration.api import accelerate
 
@@ -27,7 +27,7 @@ def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     try:
         for word in merge_equals_args(list(words)):
-            key, equals, value = word.partition("=")
+            key, equals, value = (f"task={word}" if word in TASKS else word).partition("=")
             if not equals and not isinstance(getattr(get_cfg(), key, None), bool):
                 raise ValueError(f"expected key=value, got {word!r}")
             arguments[key] = True if not equals else value if key in _TEXT_KEYS else smart_value(value)
@@ -93,6 +93,24 @@ class _RepeatingLoader:
         return getattr(self._stock, name)
 
 
+class ObservedLoader:
+    """Shows `observe` each batch on its way to the trainer."""
+
+    def __init__(self, stock: Any, observe: Callable[[dict[str, Any]], None]) -> None:
+        self._stock, self._observe = stock, observe
+
+    def __len__(self) -> int:
+        return len(self._stock)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self._stock:
+            self._observe(batch)
+            yield batch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+
 def load_without_training(run: Run, callbacks: Callbacks) -> Any:
     """Bring batches to the device as training does, with its epoch and batch callbacks, until one raises StopRun."""
 
@@ -108,10 +126,18 @@ def load_without_training(run: Run, callbacks: Callbacks) -> Any:
     return train(run, {**callbacks, "on_train_start": load})
 
 
-def index_dataset(data: str, split: str) -> list[str]:
+def task_of(model: str, task: str | None = None) -> str:
+    """`task` is needed only for a YAML file that does not tell."""
+    return YOLO(model, task=task).task
+
+
+def index_dataset(data: str, task: str, split: str) -> list[str]:
     """The image files of a split. This also builds its label cache, which the first run would otherwise pay for."""
+    if task == "classify":
+        dataset = ClassificationDataset(check_cls_dataset(data)[split], get_cfg(), prefix=split)
+        return [sample[0] for sample in dataset.samples]
     description = check_det_dataset(data)
-    return YOLODataset(img_path=description[split], data=description, augment=False).im_files
+    return YOLODataset(img_path=description[split], data=description, task=task, augment=False).im_files
 
 
 def cpu_seconds() -> float:

@@ -51,6 +51,7 @@ class _Finder:
 
 
 def install_when_imported() -> None:
+    os.environ.setdefault("VIRTUAL_GPU", "sm_90")  # The benchmarks know by it that they must not time.
     # Inductor would launch its kernels through the driver, past Triton.
     os.environ.update(TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER="0", TORCHINDUCTOR_USE_STATIC_TRITON_LAUNCHER="0")
     sys.meta_path.insert(0, _Finder())
@@ -69,7 +70,6 @@ def start_in_this_process() -> str | None:
     except (ImportError, OSError) as error:
         os.environ.pop("VIRTUAL_GPU", None)
         return f"the virtual GPU cannot be built: {error}"
-    os.environ.setdefault("VIRTUAL_GPU", "sm_90")
     folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, folders)))
     install_when_imported()
