@@ -1,6 +1,7 @@
 """Kernels run on the GPU; without one on the virtual GPU; and in Triton's interpreter if that cannot be built."""
 
 import gc
+import multiprocessing.forkserver
 import os
 import shutil
 import subprocess
@@ -111,6 +112,14 @@ def counts(place, monkeypatch):
     for name, method in (("captures", "capture_end"), ("replays", "replay")):
         monkeypatch.setattr(torch.cuda.CUDAGraph, method, counting(name, getattr(torch.cuda.CUDAGraph, method)))
     return counted
+
+
+@pytest.fixture(scope="module")
+def forkserver():
+    """A process has one, and the benchmarks' has imported Ultralytics. Other tests must not inherit it."""
+    multiprocessing.forkserver._forkserver._stop()
+    yield
+    multiprocessing.forkserver._forkserver._stop()
 
 
 @pytest.fixture

@@ -5,9 +5,12 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from tests.launches import VIRTUAL
 from tests.support import SMALL, train_arguments
 from yolo11_fast.cli import main
 from yolo11_fast.integration.workloads import parse_arguments
+
+pytestmark = pytest.mark.usefixtures("forkserver")
 
 
 def invoke(*words):
@@ -16,9 +19,9 @@ def invoke(*words):
 
 @pytest.mark.both_versions
 def test_arguments_are_read_as_ultralytics_reads_them():
-    words = ["epochs=3", "lr0=1e-3", "classes=[0,2]", "name=007", "cos_lr", "skip=graph,loader"]
+    words = ["pose", "epochs=3", "lr0=1e-3", "classes=[0,2]", "name=007", "cos_lr", "skip=graph,loader"]
     expected = {"epochs": 3, "lr0": 1e-3, "classes": [0, 2], "name": "007", "cos_lr": True, "skip": ["graph", "loader"]}
-    assert parse_arguments(words) == expected
+    assert parse_arguments(words) == expected | {"task": "pose"}
 
 
 @pytest.mark.parametrize(
@@ -28,7 +31,12 @@ def test_arguments_are_read_as_ultralytics_reads_them():
         (["train", "epochs"], "expected key=value, got 'epochs'"),
         (["train", "epochs=many"], "epochs=many"),
         (["train", "skip=graf"], "skip: expected names from"),
-        (["train", "model=no-such-model.yaml"], "model: "),
+        (["train", "model=no-such-model.yaml"], "no-such-model.yaml"),
+        (["detect", "train", "epochz=3"], "is not a valid YOLO argument"),
+        (["detect", "epochs=3"], "No such command 'detect'"),
+        (["predict", f"model={SMALL}", "source=no-such-image.jpg"], "no-such-image.jpg"),
+        (["bench", "model=no-such-model.yaml"], "no-such-model.yaml"),
+        (["converge", "--rehearse", "--task", "all", "--data", "a.yaml"], "only one --task"),
         (["bench", "batch=-1"], "batch: expected a whole number"),
         (["bench", "device=1"], "CUDA_VISIBLE_DEVICES"),
         (["qualify", "--rehearse", "--match", "no such job"], "no job of"),
@@ -50,14 +58,21 @@ def test_timing_refuses_the_interpreter(command, tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+def test_help_cuts_no_line_off():
+    commands = " ".join(invoke("--help").output.partition("Commands:")[2].split())
+    assert "..." not in commands
+    assert "Times stock, compiled and accelerated, and ends with a plain answer." in commands
+
+
 def test_check():
-    result = invoke("check", "--match", "bias_act-folded:")
+    result = invoke("check", "--match", "bias_act-folded:", "--candidates")
     assert result.exit_code == 0
-    assert "3 of 3 cases are right" in result.output
+    assert "4 of 4 cases are right" in result.output
 
 
 def test_rehearsal_resumes_and_keeps_no_figure(tmp_path):
-    words = ["qualify", "--rehearse", "--part", "ops", "--output", tmp_path, "--match"]
+    """On the virtual GPU it need not be asked for."""
+    words = ["qualify", *["--rehearse"] * (not VIRTUAL), "--part", "ops", "--output", tmp_path, "--match"]
     assert invoke(*words, "bias_act-n-b32-p3: stock").exit_code == 0
     result = invoke(*words, "bias_act", "--resume")
     assert result.exit_code == 0
@@ -73,13 +88,21 @@ def test_rehearsal_resumes_and_keeps_no_figure(tmp_path):
     assert not list(tmp_path.glob("*.png"))
 
 
-def test_train_runs_kernels_and_reports(data, tmp_path, device):
+def test_trains_validates_and_predicts_as_yolo_is_called(data, tmp_path, device):
     arguments = train_arguments(data, tmp_path, model=SMALL, fraction=0.5, device=device, skip="norm,loader,nms")
-    result = invoke("train", *(f"{key}={value}" for key, value in arguments.items()))
+    result = invoke("detect", "train", *(f"{key}={value}" for key, value in arguments.items()))
     assert result.exit_code == 0
     assert "accelerated  attention" in result.output
     assert "it is named in `skip`" in result.output
-    assert list(tmp_path.rglob("last.pt"))
+    usual = [f"model={next(tmp_path.rglob('last.pt'))}", f"project={tmp_path}", f"device={device}", "conf=0.0001"]
+
+    result = invoke("segment", *usual, "mode=val", "plots=False", "workers=0")
+    assert "Ignoring the task segment" in result.output
+    assert "accelerated  NMS" in result.output
+
+    result = invoke("predict", *usual, "name=pictures", f"source={data.parent / 'images' / 'val'}")
+    assert "accelerated  NMS" in result.output
+    assert len(list((tmp_path / "pictures").glob("*.jpg"))) == 4
 
 
 def test_works_without_ultralytics_until_it_is_needed():

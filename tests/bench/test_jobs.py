@@ -19,13 +19,20 @@ CASE = "batch_norm_act-n-b16-stem"
 @pytest.fixture(scope="module")
 def scenario(tmp_path_factory):
     prepared = Scenario(tmp_path_factory.mktemp("bench"), rehearsing=True)
+    runs.prepare_data(prepared)
     runs.prepare_weights(prepared)
     return prepared
 
 
-@pytest.mark.interpreter
-def test_the_interpreter_is_not_timed():
-    with pytest.raises(CannotTimeError, match="TRITON_INTERPRET"):
+@pytest.mark.parametrize(
+    "cause",
+    [
+        pytest.param("TRITON_INTERPRET", marks=pytest.mark.interpreter),
+        pytest.param("virtual", marks=pytest.mark.virtual_gpu),
+    ],
+)
+def test_only_a_real_gpu_is_timed(cause):
+    with pytest.raises(CannotTimeError, match=cause):
         calls.time_op(CASE, torch.float16, OURS, rehearsing=False)
 
 
@@ -67,6 +74,16 @@ def test_whole_run(scenario, kind, variant, metric):
     assert not dispatch.calls["batch_norm_act", dispatch.KERNEL]
 
 
+@pytest.mark.parametrize("task", ["segment", "pose", "obb", "classify"])
+def test_other_tasks_have_data_weights_and_a_score(task, tmp_path):
+    [job] = whole_runs("val", Scenario(tmp_path, rehearsing=True).for_task(task), [STOCK])
+    for need in job.needs:
+        need.make()
+    metrics = job.run().metrics
+    assert 0 <= metrics["accuracy" if task == "classify" else "map"] <= 1
+    assert metrics.keys() <= METRICS.keys()
+
+
 def test_an_accelerated_run_without_kernels_is_no_measurement(scenario):
     with dispatch.twins(), pytest.raises(RuntimeError, match="no kernel ran"):
         runs.time_prediction(scenario, OURS)
@@ -77,7 +94,7 @@ def test_convergence_run_records_every_epoch(scenario):
     assert len(row.series["map"]) == 2
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_timer_tells_gpu_time_from_host_time_and_counts_syncs(device):
     timer, values = Timer(rehearsing=False), torch.ones(8, device=device)
     with timer.counting_syncs() as syncs:

@@ -1,5 +1,6 @@
 """Targets, the plain answer, tables and the results file, on made-up figures."""
 
+import csv
 import json
 import re
 
@@ -10,6 +11,7 @@ from yolo11_fast.bench import converge
 from yolo11_fast.bench.answer import answer
 from yolo11_fast.bench.parts import PARTS, jobs_of
 from yolo11_fast.bench.plots import convergence_plot, ratio_plot
+from yolo11_fast.bench.profiles import write_table
 from yolo11_fast.bench.results import FORMAT, OURS, STOCK, Key, Results, Row
 from yolo11_fast.bench.scenario import Scenario
 from yolo11_fast.bench.tables import row_tables, target_table
@@ -47,7 +49,7 @@ def test_ratios_are_against_the_best_baseline_and_beside_their_targets():
         for each in verdicts(ROWS)
     }
     assert found == {
-        ("wall_ms", STOCK, 3, 4, True),
+        ("wall_ms", STOCK, 4, 4, True),
         ("wall_ms", "compile reduce-overhead", 2, 1.8, False),
         ("peak_mib", STOCK, 1 / 0.75, 1.43, True),
         ("first_images_per_s", STOCK, 2, 2, True),
@@ -105,6 +107,34 @@ def test_results_file_is_added_to_only_by_the_same_machine(tmp_path):
     path.write_text("{")
     with pytest.raises(ValueError, match="cannot add to"):
         Results(path, MACHINE, {}, rehearsal=False)
+
+
+def test_format_1_still_loads(tmp_path):
+    path = tmp_path / "results.json"
+    path.write_text(
+        """{"format": 1, "rehearsal": false, "machine": {"gpu": "made up"}, "arguments": {"model": "a-seg.yaml"},
+        "rows": [{"kind": "val", "name": "a", "variant": "stock", "metrics": {"map": 0.5}, "series": {"ms": [1]},
+        "notes": [], "error": null}], "targets": []}"""
+    )
+    rows = Results(path, MACHINE, {"model": "a-seg.yaml"}, rehearsal=False).rows
+    assert rows == {Key("val", "a", STOCK): Row({"map": 0.5}, {"ms": [1]})}
+
+
+def test_a_kernels_name_stays_text_in_a_spreadsheet(tmp_path):
+    write_table(tmp_path / "profile.csv", {"=1+1": [1, 1], 'sum<a, "b">': [6]}, steps=2)
+    rows = list(csv.reader((tmp_path / "profile.csv").read_text().splitlines()))
+    assert rows[1:] == [["3.0", "0.5", 'sum<a, "b">'], ["1.0", "1", "'=1+1"]]
+
+
+def test_a_classifier_that_guesses_has_not_learnt():
+    rows = {
+        Key("converge", "set", f"{variant} seed {seed}"): Row({"accuracy": 0.34}, {"accuracy": [0.34]})
+        for variant in (STOCK, OURS)
+        for seed in range(2)
+    }
+    [(passed, sentence)] = converge.judge(rows)
+    assert not passed and "final accuracy" in sentence
+    assert convergence_plot(rows).axes[0].get_ylabel() == "accuracy"
 
 
 @pytest.mark.parametrize(

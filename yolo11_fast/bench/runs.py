@@ -261,9 +261,8 @@ def time_prediction(scenario: Scenario, variant: str) -> Row:
     """One validation image as a tensor on the device."""
     timer, run = Timer(scenario.rehearsing), _for_inference(scenario, variant)
     side = run.arguments["imgsz"]
-    image = (
-        Image.open(workloads.index_dataset(scenario.data, scenario.task, "val")[0]).convert("RGB").resize((side, side))
-    )
+    path = workloads.index_dataset(scenario.data, scenario.task, "val")[0]
+    image = Image.open(path).convert("RGB").resize((side, side))
     tensor = torch.from_numpy(np.array(image)).to(timer.device).permute(2, 0, 1)[None].contiguous() / 255
     yolo = run.load()
 
