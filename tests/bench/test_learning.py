@@ -22,7 +22,7 @@ def test_learns_through_the_kernels_and_the_graph(task, tmp_path):
 
 def made_up(offset=0.0, slope=-0.1, batch=1.0, replays=2):
     losses = [10 + slope * step + offset * (-1) ** step for step in range(STEPS)]
-    return Row(series={"loss": losses, "batch": [batch] * STEPS, "replays": [0, 0] + [replays] * (STEPS - 2)})
+    return Row(series={"loss": losses, "batch": [batch] * 4, "replays": [0, 0] + [replays] * (STEPS - 2)})
 
 
 @pytest.mark.parametrize(

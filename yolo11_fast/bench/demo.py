@@ -60,6 +60,6 @@ def take_steps(scenario: Scenario, variant: str) -> Row:
     run = runs.without_loader(
         runs.run_of(scenario, variant, optimizer="SGD", lr0=1e-5, warmup_epochs=0, nbs=scenario["batch"], amp=False)
     )
-    yolo = workloads.repeat_one_batch(run, schedule)
+    yolo = workloads.repeat_batches(run, schedule)
     runs.stock_parts(run, yolo)  # Raises if no kernel ran.
     return Row(series={"loss": losses}, notes=[str(report(yolo))] if variant == OURS else [])

@@ -135,7 +135,7 @@ def time_step(scenario: Scenario, variant: str, optimizer: str) -> Row:
         row.notes.extend(f"a host sync at {place}" for place in dict.fromkeys(syncs) if variant == OURS)
 
     run = without_loader(run_of(scenario, variant, optimizer=optimizer, lr0=0.001, warmup_epochs=0))
-    row.notes.extend(stock_parts(run, workloads.repeat_one_batch(run, schedule)))
+    row.notes.extend(stock_parts(run, workloads.repeat_batches(run, schedule)))
     return row
 
 

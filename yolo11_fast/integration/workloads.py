@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 from unittest.mock import patch
 
@@ -62,13 +63,18 @@ def train(run: Run, callbacks: Callbacks | None = None) -> Any:
     return yolo
 
 
-def repeat_one_batch(run: Run, schedule: Callable[[Any], Iterator[None]]) -> Any:
-    """Train on one batch that is already on the device. `schedule(trainer)` yields once before each step."""
+def repeat_batches(run: Run, schedule: Callable[[Any], Iterator[None]], count: int = 1) -> Any:
+    """Train in turn on the loader's first `count` batches, which are already on the device.
+
+    `schedule(trainer)` yields once before each step. It finds the batches in `trainer.train_loader.batches`.
+    """
 
     def replace_loader(trainer: Any) -> None:
-        batch = next(iter(trainer.train_loader))
-        batch = {name: value.to(trainer.device) if hasattr(value, "to") else value for name, value in batch.items()}
-        trainer.train_loader = _RepeatingLoader(trainer.train_loader, batch, schedule(trainer))
+        batches = [
+            {name: value.to(trainer.device) if hasattr(value, "to") else value for name, value in batch.items()}
+            for batch in islice(trainer.train_loader, count)
+        ]
+        trainer.train_loader = _RepeatingLoader(trainer.train_loader, batches, schedule(trainer))
 
     def refuse_retry(trainer: Any) -> None:
         if not isinstance(trainer.train_loader, _RepeatingLoader):
@@ -78,34 +84,16 @@ def repeat_one_batch(run: Run, schedule: Callable[[Any], Iterator[None]]) -> Any
 
 
 class _RepeatingLoader:
-    def __init__(self, stock: Any, batch: dict[str, Any], steps: Iterator[None]) -> None:
-        self._stock, self._batch, self._steps = stock, batch, steps
+    def __init__(self, stock: Any, batches: Sequence[dict[str, Any]], steps: Iterator[None]) -> None:
+        self._stock, self.batches, self._steps = stock, batches, steps
 
     def __len__(self) -> int:
         return 100_000  # The schedule ends first.
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for _ in self._steps:
-            yield dict(self._batch)
+        for _, batch in zip(self._steps, cycle(self.batches)):
+            yield dict(batch)
         raise StopRun
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stock, name)
-
-
-class ObservedLoader:
-    """Shows `observe` each batch on its way to the trainer."""
-
-    def __init__(self, stock: Any, observe: Callable[[dict[str, Any]], None]) -> None:
-        self._stock, self._observe = stock, observe
-
-    def __len__(self) -> int:
-        return len(self._stock)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for batch in self._stock:
-            self._observe(batch)
-            yield batch
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
