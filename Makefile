@@ -6,7 +6,7 @@ OLDEST := $(VENV)/ultralytics-8.3.0
 # The other test files import what 8.3.0 lacks.
 ON_BOTH = $(shell grep -rl --include='test_*.py' both_versions tests)
 
-.PHONY: run test test-suite test-samples test-interpreter test-oldest lint
+.PHONY: run test test-suite test-samples test-interpreter test-oldest counts lint
 
 run: $(VENV)/installed
 	$(BIN)/yolo11-fast demo
@@ -29,6 +29,9 @@ test-interpreter:
 
 test-oldest: $(VENV)/installed $(OLDEST)/installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -n 2 --dist worksteal -m both_versions $(ON_BOTH)
+
+counts: $(VENV)/installed $(OLDEST)/installed
+	$(BIN)/python benchmarks/count_steps.py --oldest $(abspath $(OLDEST))
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -14,7 +14,9 @@ STEPS = 20
 def test_learns_through_the_kernels_and_the_graph(task, tmp_path):
     tiny = Scenario(tmp_path, rehearsing=True, task=task)
     tiny.write_inputs()
-    jobs = list(learning.jobs(Scenario(tmp_path, {"model": tiny.model, "batch": 2, "imgsz": 64}, task=task), STEPS))
+    # With smaller objects a new model's boxes hardly overlap them, and its loss rises as they begin to.
+    arguments = {"model": tiny.model, "batch": 2, "imgsz": 128, "mosaic": 0, "scale": 0}
+    jobs = list(learning.jobs(Scenario(tmp_path, arguments, task=task), STEPS))
     jobs[0].needs[0].make()
     [(passed, sentence)] = learning.judge({job.key: job.run() for job in jobs})
     assert passed, sentence

@@ -23,8 +23,9 @@ PASSES = 5  # Over the same batches, so that the losses of the first pass and of
 UNREPLAYED_STEPS = 4  # Warm-up and the checks come first.
 SIZES = {"batch": 16, "imgsz": 320}
 VIRTUAL_SIZES = {"batch": 4, "imgsz": 96}
-# Plain SGD passes an error in a gradient on to the weights, where Adam would normalise it away.
-CHOICES = {"optimizer": "SGD", "lr0": 0.002, "warmup_epochs": 0}
+# Plain SGD passes an error in a gradient on to the weights, where Adam would normalise it away. At a higher
+# rate, roundings alone would soon part the runs by more than such an error does.
+CHOICES = {"optimizer": "SGD", "lr0": 0.0002, "warmup_epochs": 0}
 # From its usual 65,536 the scaler would skip the first steps, and that lag would hide any smaller difference.
 LOSS_SCALE = 16.0
 
