@@ -47,8 +47,8 @@ INTRODUCTION = """\
 `make counts` rewrites this page and `counts.json`.
 
 Forward, loss and backward in fp16, at batch 16 and 640 px unless named, with PyTorch {torch}, Triton {triton} and
-Ultralytics {ultralytics}. Each cell is stock → accelerated. The accelerated counts are those of the step's graphs, and the
-launches outside them are listed apart.
+Ultralytics {ultralytics}. Each cell is stock → accelerated. The accelerated counts are those of the step's graphs,
+and the launches outside them are listed apart.
 
 | model | launches | GB moved | modelled ms | target | host waits | GB kept for backward | outside the graphs |
 |---|---|---|---|---|---|---|---|

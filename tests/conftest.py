@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections import Counter
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -28,6 +29,7 @@ import torch  # noqa: E402
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", OMP_NUM_THREADS="1")
+os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))  # Else Inductor moves it midway.
 _config = tempfile.TemporaryDirectory(prefix="yolo11-fast-tests-")
 os.environ["YOLO_CONFIG_DIR"] = _config.name
 

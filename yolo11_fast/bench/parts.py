@@ -14,7 +14,7 @@ from yolo11_fast.bench.calls import COMPILED
 from yolo11_fast.bench.jobs import Job, Process
 from yolo11_fast.bench.results import OURS, STOCK, Key
 from yolo11_fast.bench.scenario import TASKS, Scenario
-from yolo11_fast.bench.targets import TARGETS, targets_for
+from yolo11_fast.bench.targets import TARGETS, TASK_LOSSES, targets_for
 from yolo11_fast.integration.plan import SWAPS
 from yolo11_fast.verify.case import Case
 from yolo11_fast.verify.cases import all_cases, first_of_each_op
@@ -24,7 +24,6 @@ OPTIMIZERS = ("AdamW", "MuSGD")
 COMPILE_MODES = (COMPILED, f"{COMPILED} reduce-overhead", f"{COMPILED} max-autotune")
 UNTUNED_STEPS = ((1, 640), (3, 608), (128, 320), (4, 1280))
 LABELLED_TASKS = ("segment", "pose", "obb")
-TASK_LOSSES = ("mask_loss", "keypoint_loss", "oriented_loss")
 STEP_IMAGES = 256  # A step needs only one batch of the generated set.
 SWAPS_OF_OTHER_RUNS = {"loader": "train", "nms": "val"}
 
@@ -156,7 +155,7 @@ def _scales(scenario: Scenario) -> Iterator[Job]:
 
 def _tasks(scenario: Scenario) -> Iterator[Job]:
     """Kind by kind, so that the jobs which can warm up together are neighbours."""
-    yield from _eager_ops(scenario, [case for case in _timed_cases(with_target=True) if case.op in TASK_LOSSES])
+    yield from _eager_ops(scenario, [case for case in all_cases("model") if re.fullmatch(TASK_LOSSES, case.id)])
     for task in (*LABELLED_TASKS, "classify"):
         yield from whole_runs("step", scenario.for_task(task), BOTH, _optimizers(scenario)[0])
     for kind, task in product(("val", "train"), LABELLED_TASKS):

@@ -4,7 +4,6 @@ import ctypes
 import struct
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.backends.nvidia.driver import CudaDriver
-from triton.runtime.cache import get_cache_manager
+from triton.compiler import CompiledKernel
 
 from virtual_gpu import launches, runtime, watching
 from virtual_gpu.ordering import Access
@@ -21,6 +20,9 @@ from virtual_gpu.ptx.program import Program
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 FLOAT_FORMATS = {"fp16": "e", "fp32": "f", "f32": "f", "fp64": "d"}
+
+# What each kernel was compiled to, by its hash. Triton does not give that to a launcher.
+_stages: dict[str, dict[str, str]] = {}
 
 
 class Utils:
@@ -75,14 +77,11 @@ def _region(pointer: Any) -> tuple[int, int] | None:
 
 class Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
-        self._source, self._metadata = source, metadata
-
-    def _compiled(self, stage: str) -> str:
-        return Path(get_cache_manager(self._metadata.hash).get_file(f"{self._source.name[:150]}.{stage}")).read_text()
+        self._source, self._metadata, self._stages = source, metadata, _stages[metadata.hash]
 
     @cached_property
     def _program(self) -> Program:
-        return Program(self._metadata.name, self._compiled("ptx"))
+        return Program(self._metadata.name, self._stages["ptx"])
 
     @cached_property
     def _flop_counter(self) -> FlopCounter:
@@ -94,7 +93,7 @@ class Launcher:
     @cached_property
     def _makes_pointers(self) -> bool:
         """From integers, as a multi-tensor kernel does. It may then reach all device memory."""
-        return "tt.int_to_ptr" in self._compiled("ttir")
+        return "tt.int_to_ptr" in self._stages["ttir"]
 
     def __call__(self, *everything: Any) -> None:
         *grid, stream, _function, _metadata, hook_metadata, enter_hook, exit_hook = everything[:9]
@@ -139,6 +138,11 @@ class VirtualTarget(GPUTarget):
 def install() -> None:
     nvidia_driver.CudaUtils, nvidia_driver.CudaLauncher = Utils, Launcher
     real_target, real_cubin, real_hash = CudaDriver.get_current_target, CUDABackend.make_cubin, CUDABackend.hash
+    real_load = CompiledKernel._init_handles
+
+    def load(kernel: Any) -> None:
+        _stages[kernel.metadata.hash] = kernel.asm
+        real_load(kernel)
 
     def get_current_target(driver: Any) -> VirtualTarget:
         return VirtualTarget(**vars(real_target(driver)))
@@ -149,4 +153,5 @@ def install() -> None:
     def cache_key(backend: Any) -> str:  # Keeps kernels without a cubin apart from whole ones in Triton's cache.
         return real_hash(backend) + ("-virtual" if isinstance(backend.target, VirtualTarget) else "")
 
+    CompiledKernel._init_handles = load
     CudaDriver.get_current_target, CUDABackend.make_cubin, CUDABackend.hash = get_current_target, make_cubin, cache_key
