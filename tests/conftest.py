@@ -32,6 +32,7 @@ os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="f
 os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))  # Else Inductor moves it midway.
 _config = tempfile.TemporaryDirectory(prefix="yolo11-fast-tests-")
 os.environ["YOLO_CONFIG_DIR"] = _config.name
+os.environ["YOLO11_FAST_KNOWN_CODE"] = f"{_config.name}/known.json"
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 

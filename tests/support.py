@@ -9,6 +9,8 @@ from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
 
 import yolo11_fast
+from yolo11_fast.guard.verdict import NOT_RUN, RAN_AS_TWIN
+from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
 
 SMALL = str(Path(__file__).with_name("small.yaml"))
@@ -76,6 +78,14 @@ def kernel_calls(op):
     return dispatch.calls[op, dispatch.KERNEL]
 
 
+def cause(verdict):
+    return None if verdict or verdict in (NOT_RUN, RAN_AS_TWIN) else verdict.cause
+
+
+def causes_of(owner):
+    return {part: cause(verdict) for part, verdict in notes_of(owner).items()}
+
+
 def reasons(model, part):
-    """What `report` says of the parts whose name starts with `part`: None for accelerated, or why not."""
-    return {entry.reason for entry in yolo11_fast.report(model).entries if entry.part.startswith(part)}
+    """What `report` says of the parts whose name starts with `part`: None if nothing is in their way, or what is."""
+    return {cause(entry.verdict) for entry in yolo11_fast.report(model).entries if entry.part.startswith(part)}

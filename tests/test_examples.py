@@ -38,5 +38,5 @@ def test_own_loop(run):
 
 def test_edited_attention(run):
     printed = run("edited_attention.py")
-    assert "stock        attention: GatedAttention (model.10.m.0.attn): it differs" in printed
-    assert "accelerated  norm: Conv" in printed
+    assert "stock        attention: GatedAttention (model.10.m.0.attn): GatedAttention.forward is not" in printed
+    assert "norm: Conv ×75" in printed

@@ -33,7 +33,9 @@ def test_wheel_trains_and_checks_outside_the_checkout(tmp_path, data, pytestconf
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"yolo11_fast", "yolo11_kernels"}
-    assert {"yolo11_fast/py.typed", "yolo11_kernels/py.typed"} <= set(names)
+    assert {"yolo11_fast/py.typed", "yolo11_kernels/py.typed", "yolo11_fast/integration/modules/known.json"} <= set(
+        names
+    )
     assert any(name.endswith("LICENSE") for name in names)
 
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)

@@ -19,6 +19,7 @@ from yolo11_fast.bench.worker import JobError, mend_interpreter
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.report import report
 from yolo11_fast.ops import dispatch
+from yolo11_fast.verify.known_code import add_code
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 words_argument = click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
@@ -103,7 +104,7 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
     from yolo11_fast.integration.workloads import parse_arguments
 
     arguments = parse_arguments(words)
-    Plan.skipping(arguments.get("skip", ()))
+    Plan(arguments.get("skip", ()), arguments.get("trust", ()))
     return arguments
 
 
@@ -170,7 +171,7 @@ def load_model(words: Sequence[str]) -> tuple[Any, dict[str, Any]]:
         arguments = parse(words)
         suffix = TASKS.get(arguments.get("task", ""), TASKS["detect"]).suffix
         model, skip = arguments.pop("model", f"yolo11n{suffix}.pt"), arguments.pop("skip", ())
-        yolo = Run(model, arguments, skip).load()
+        yolo = Run(model, arguments, skip, arguments.pop("trust", ())).load()
     if (task := arguments.pop("task", yolo.task)) != yolo.task:
         click.echo(f"Ignoring the task {task}, since {model} is a model for {yolo.task}.", err=True)
     mend_interpreter()
@@ -343,6 +344,8 @@ def demo() -> None:
         raise SystemExit(int(not demonstration.compare_without_timing(Session(scenario))))
     raise SystemExit(int(not demonstration.time_on_gpu(Session(Scenario(folder)))))
 
+
+main.add_command(add_code)
 
 if __name__ == "__main__":
     main()

@@ -1,3 +1,4 @@
+import functools
 import random
 from types import SimpleNamespace
 
@@ -55,15 +56,8 @@ def test_follows_weights_under_autocast_and_changes_to_the_module(place):
 
 
 def test_keeps_alive_what_a_cache_has_dropped(place):
-    cache = {}
-
-    def add_grid(values):
-        if len(values) not in cache:
-            cache.clear()
-            cache[len(values)] = torch.arange(len(values), device=place)
-        return values + cache[len(values)]
-
-    function = ReplayedFunction(add_grid)
+    grid = functools.lru_cache(maxsize=1)(lambda size: torch.arange(size, device=place))
+    function = ReplayedFunction(lambda values: values + grid(len(values)))
     repeat(function, torch.zeros(3, device=place))
     function(torch.zeros(2, device=place))
     assert function(torch.ones(3, device=place)).tolist() == [1, 2, 3]

@@ -152,6 +152,21 @@ def test_captures_again_after_a_change(place, change):
     assert pair.train(6)[-1]
 
 
+class Scheduled(nn.Module):
+    gain = 1.0
+
+    def forward(self, x):
+        return x * self.gain
+
+
+def test_a_class_attribute_that_a_layer_reads_is_never_stale(place, monkeypatch):
+    pair = Pair(place, Scheduled())
+    assert pair.train(4)[-1]
+    monkeypatch.setattr(Scheduled, "gain", 2.0)
+    assert pair.train(1) == [False] and pair.step.reason == "'Scheduled.gain' has changed"
+    assert pair.train(6)[-1]
+
+
 def test_loading_weights_and_setting_equal_values_keep_the_graph(place):
     pair = Pair(place)
     pair.train(4)

@@ -80,16 +80,17 @@ def test_worker_script_builds_the_accelerated_trainer(own, data, tmp_path, monke
         pass
 
     monkeypatch.setattr(dist, "USER_CONFIG_DIR", tmp_path)
-    trainer_class = accelerated_trainer(Own if own else DetectionTrainer, frozenset(["pool"]))
+    trainer_class = accelerated_trainer(Own if own else DetectionTrainer, ["pool"], ["norm"])
     trainer = trainer_class(overrides=train_arguments(data, tmp_path, model=SMALL, exist_ok=True, val=False))
     trainer.hub_session = None
     script = (
         "import runpy, sys, yolo11_fast\n"
         "with yolo11_fast.ops.dispatch.twins():\n"
-        "    print(yolo11_fast.report(runpy.run_path(sys.argv[1], run_name='__main__')['trainer']))"
+        "    trainer = runpy.run_path(sys.argv[1], run_name='__main__')['trainer']\n"
+        "print(yolo11_fast.report(trainer), trainer.acceleration.trust)"
     )
     worker = subprocess.run(
         [sys.executable, "-c", script, dist.generate_ddp_file(trainer)], capture_output=True, text=True
     )
     assert worker.returncode == 0, worker.stderr
-    assert "accelerated  attention" in worker.stdout and "stock        pool" in worker.stdout
+    assert all(text in worker.stdout for text in ("attention: Attention", "stock        pool", "{'norm'}"))

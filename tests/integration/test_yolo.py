@@ -4,28 +4,34 @@ import copy
 import csv
 import gc
 import os
+import pickle
 import subprocess
 import sys
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from ultralytics import YOLO
 from ultralytics.cfg import get_cfg
-from ultralytics.models.yolo.detect import DetectionPredictor, DetectionTrainer
+from ultralytics.models.yolo.detect import DetectionPredictor, DetectionTrainer, DetectionValidator
+from ultralytics.nn.modules import Conv
+from ultralytics.nn.tasks import DetectionModel
+from ultralytics.utils import LOGGER
 
 from tests.support import (
     OLDEST,
     SMALL,
     assert_same,
-    detection_model,
     kernel_calls,
     randomise_norms,
     reasons,
     train_arguments,
 )
 from yolo11_fast import accelerate, report, restore
+from yolo11_fast.cli import main
 from yolo11_fast.integration.swap import Swap
 from yolo11_fast.ops import dispatch
 
@@ -52,7 +58,7 @@ def test_training_through_the_kernels_gives_stocks_losses_and_a_stock_checkpoint
     torch.testing.assert_close(losses(ours), losses(stock), rtol=2e-3, atol=1e-4)
     assert all(kernel_calls(op) for op in ("psa_attention", "dfl_decode", "detection_loss", "batch_norm_act"))
     assert reasons(ours, "attention") == reasons(ours, "decode") == reasons(ours, "loss") == {None}
-    assert ("8.4.190 or later" in str(report(ours))) == OLDEST
+    assert ("in this Ultralytics" in str(report(ours))) == OLDEST
 
     without_us = (
         "import sys, numpy; sys.modules['yolo11_fast'] = sys.modules['yolo11_kernels'] = None\n"
@@ -66,11 +72,12 @@ class Interrupted(Exception):
     pass
 
 
+def interrupt(trainer):
+    raise Interrupted
+
+
 @pytest.mark.parametrize("resume_accelerated", [True, False])
 def test_interrupted_run_resumes_with_or_without_the_package(resume_accelerated, data, tmp_path):
-    def interrupt(trainer):
-        raise Interrupted
-
     model = accelerate(YOLO(SMALL))
     model.add_callback("on_fit_epoch_end", interrupt)
     with dispatch.twins():
@@ -91,20 +98,95 @@ def test_one_seed_gives_bit_equal_weights(data, tmp_path):
     assert_same(dict(first), dict(second), tolerance=0)
 
 
-@pytest.mark.skipif(not OLDEST, reason="newer releases do not choose a GPU through the environment")
 def test_accelerate_leaves_the_choice_of_gpu_open(monkeypatch):
-    """A backward pass starts CUDA's driver, after which `device=1` would silently mean the first GPU."""
+    """A backward pass starts CUDA's driver, after which `device=1` would mean the first GPU on older releases."""
     model, passes, engine = YOLO(SMALL), [], torch.autograd._engine_run_backward
     model.model.args = get_cfg()
     model.model.criterion = model.model.init_criterion()  # As in an unfinished run's checkpoint.
+    model.model.model[0].__class__ = type("Own", (Conv,), {"forward": lambda self, x: Conv.forward(self, x)})
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(
         torch.autograd, "_engine_run_backward", lambda *args, **kwargs: passes.append(1) or engine(*args, **kwargs)
     )
-    assert reasons(accelerate(model), "") == {None}
+    assert "when it first runs" in reasons(accelerate(model, trust=["norm"]), "norm: Own").pop()
     assert not passes
-    model.model = detection_model()  # As `train` does, once the GPU is chosen.
-    assert passes
+    with dispatch.twins():
+        model.model(torch.rand(2, 3, 32, 32))
+    assert passes and "psa_attention" in str(dispatch.calls) and "first runs" not in str(report(model))
+
+
+def test_the_console_gets_one_summary_and_callbacks_get_stocks_frames(data, tmp_path, device, monkeypatch):
+    logged, seen = [], []
+    monkeypatch.setattr(LOGGER, "info", logged.append)
+    monkeypatch.setattr("yolo11_fast.integration.trainer.AcceleratedTraining._steps_to_summary", 1)
+    model = accelerate(YOLO(SMALL), skip=["pool", "graph"])
+    model.add_callback("on_train_batch_end", lambda _: seen.append(len(sys._getframe(2).f_locals["batch"]["img"])))
+    with dispatch.strict():
+        trained(model, data, tmp_path, device="cpu" if device.type == "cpu" else 0)
+    (summary,) = [str(line).strip() for line in logged if "yolo11_fast:" in str(line)]
+    first, *causes = summary.splitlines()
+    assert first.startswith("yolo11_fast: accelerated: attention, norm, loss") and "still to run: decode" in first
+    assert "  not accelerated: pool, step graph: it is named in `skip`" in causes
+    assert seen == [4, 4]
+
+
+def test_the_networks_of_a_fold_are_freed_with_its_trainer_class(data, tmp_path):
+    def fold():
+        model = accelerate(YOLO(SMALL))
+
+        class Validator(DetectionValidator):
+            owner = model
+
+        class Network(DetectionModel):
+            def loss(self, batch, preds=None):
+                return model and super().loss(batch, preds)
+
+        class Trainer(DetectionTrainer):
+            def get_model(self, *args, **kwargs):
+                return Network(SMALL, nc=self.data["nc"], verbose=False)
+
+            def get_validator(self):
+                validator = super().get_validator()
+                validator.__class__ = Validator
+                return validator
+
+        model.add_callback("on_train_batch_end", interrupt)
+        with dispatch.twins(), suppress(Interrupted):
+            trained(model, data, tmp_path, trainer=Trainer)
+        return [weakref.ref(each) for each in (model, model.trainer.model, Trainer, Network)]
+
+    references = fold()
+    gc.collect(), gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+
+
+def test_tune_starts_each_trial_through_our_command(data, tmp_path, monkeypatch):
+    commands = []
+
+    def run(command, **options):  # In this process, which spares the start of another.
+        commands.append(command)
+        with dispatch.twins():
+            assert CliRunner().invoke(main, command[3:], catch_exceptions=False).exit_code == 0
+        return subprocess.CompletedProcess(command, 0)
+
+    monkeypatch.setattr(
+        subprocess,
+        "run",
+        lambda command, real=subprocess.run, **options: (run if "train" in command else real)(command, **options),
+    )
+    monkeypatch.setattr("ultralytics.engine.tuner.plot_tune_results", lambda *_: None)
+    model = accelerate(YOLO(SMALL), skip=["pool"], trust=["norm"])
+    model.tune(iterations=1, **train_arguments(data, tmp_path))
+    assert [command[1:6] for command in commands] == [["-m", "yolo11_fast.cli", "train", "skip=pool", "trust=norm"]]
+    assert "psa_attention" in str(dispatch.calls) and "sppf_pool" not in str(dispatch.calls)
+    assert list(tmp_path.rglob("best_hyperparameters.yaml")) and list(tmp_path.rglob("best.pt"))
+
+
+def test_ray_gets_an_accelerated_copy_for_its_trials(monkeypatch):
+    monkeypatch.setattr("ultralytics.utils.tuner.run_ray_tune", lambda model, **_: pickle.loads(pickle.dumps(model)))
+    model = accelerate(YOLO(SMALL), skip=["pool"])
+    assert reasons(model.tune(use_ray=True), "pool") == {"it is named in `skip`"}
+    assert b"yolo11_fast" not in pickle.dumps(model)
 
 
 def test_training_starts_without_garbage_for_its_workers_to_inherit(data, tmp_path):

@@ -18,6 +18,7 @@ from yolo11_fast.bench.results import OURS, STOCK, Row
 from yolo11_fast.bench.scenario import REHEARSAL_ARGUMENTS, TASKS, Scenario
 from yolo11_fast.bench.timer import Timer, kernel_device, spread
 from yolo11_fast.bench.worker import wait_for_turn
+from yolo11_fast.guard.verdict import AGREES, NOT_RUN
 from yolo11_fast.integration import workloads
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.plan import SKIPPED
@@ -88,7 +89,11 @@ def stock_parts(run: workloads.Run, yolo: Any) -> list[str]:
         raise RuntimeError(f"no kernel ran: {' '.join(str(report(yolo)).split())}")
     unused = notes_of(yolo.trainer.validator) if run.arguments.get("val") is False else {}
     entries = [entry for entry in report(yolo).entries if entry.part not in unused]
-    return [f"{entry.part} ran stock: {entry.reason}" for entry in entries if entry.reason not in (None, SKIPPED)]
+    return [
+        f"{entry.part} ran stock: {entry.reason}"
+        for entry in entries
+        if entry.verdict not in (AGREES, NOT_RUN, SKIPPED)
+    ]
 
 
 def without_loader(run: workloads.Run) -> workloads.Run:

@@ -17,7 +17,7 @@ from yolo11_fast.graph.tensors import copies
 class _FunctionGraph:
     def __init__(self, function: Callable[..., Any], module: nn.Module, call: Call, pool: CudaPool) -> None:
         arguments = self._arguments = StaticArguments(call)
-        self._borrowed = rehearse(
+        self.rehearsal = rehearse(
             lambda: tree_leaves(call.run(function, arguments.leaves)), module, arguments, call.device
         )
         self._replay, result = pool.capture(lambda: call.run(function, arguments.leaves))

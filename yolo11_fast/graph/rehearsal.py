@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.graph.arguments import StaticArguments
 from yolo11_fast.graph.tensors import copies, copy_all, tensors_in
-from yolo11_fast.guard.isolate import host_random_state, set_host_random_state
-from yolo11_fast.guard.watch import PLAIN, ModuleWatch
+from yolo11_fast.guard.follow import following
+from yolo11_fast.guard.isolate import private_draws
+from yolo11_fast.guard.watch import HOOKS, PLAIN, Watch
 
 aten = torch.ops.aten
 TRANSFERS = (aten.to, aten._to_copy, aten.copy_, aten.index_put_)
@@ -23,13 +24,18 @@ class NotCapturableError(RuntimeError):
     """The message is the reason, as `report` gives it."""
 
 
+class Rehearsal(NamedTuple):
+    borrowed: list[torch.UntypedStorage]  # Memory that the graph must keep alive.
+    watch: Watch  # What the code that ran can read, outside the module's own attributes.
+    draws: bool  # Whether it draws random numbers on the device.
+
+
 @contextmanager
-def leaving_no_trace(statistics: list[Tensor], device: torch.device) -> Iterator[list[Tensor]]:
-    """Put `statistics` and PyTorch's generators back afterwards. Yields the values that they had."""
+def restoring(statistics: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Put the values of `statistics` back afterwards. Yields the values that they had."""
     saved = copies(statistics)
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield saved
+        yield saved
     finally:
         # Through `data`, so that the backward pass of an earlier call sees no new version.
         with torch.inference_mode():
@@ -91,30 +97,45 @@ def _reads_a_value(op: Any, args: Any) -> bool:
 
 def rehearse(
     run: Callable[[], list[Any]], module: nn.Module, arguments: StaticArguments, device: torch.device
-) -> list[torch.UntypedStorage]:
+) -> Rehearsal:
     """Call `run` to warm up, then once more as it will be captured. It returns the leaves of its result.
 
-    Returns the memory that the graph must keep alive, or raises NotCapturableError.
+    Raises NotCapturableError if a graph would break on it or get it wrong.
     """
-    watch, versions = ModuleWatch(module), arguments.versions()
-    random_state = host_random_state()
+    cold, versions = Watch(module), arguments.versions()
+    watches = [cold]
     try:
-        with leaving_no_trace(watch.statistics(device), device):
-            with Screen(device, warming_up=True):
+        with restoring(cold.statistics(device)):
+            with private_draws(), Screen(device, warming_up=True), following(cold):
                 run()
-            warm, warm_random = ModuleWatch(module), host_random_state()
-            with Screen(device, warming_up=False) as screen:
+            watches += [warm := Watch(module), code := Watch(within=warm)]
+            with private_draws() as draws, Screen(device, warming_up=False) as screen, following(code):
                 leaves = run()
-        if host_random_state() != warm_random:
-            raise NotCapturableError("it draws random numbers on the host")
-        if change := warm.change():
+        if obstacle := code.obstacle or (draws.on_host and "it draws random numbers on the host"):
+            raise NotCapturableError(obstacle)
+        if change := warm.change() or code.change():
             raise NotCapturableError(f"every call changes {change}")
         if arguments.versions() != versions:
             raise NotCapturableError("it writes to its arguments")
         if odd := [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *PLAIN))]:
             raise NotCapturableError(f"it returns a {type(odd[0]).__name__}, which is neither tensor nor constant")
     except BaseException:
-        watch.put_back()
-        set_host_random_state(random_state)
+        for watch in reversed(watches):
+            watch.put_back()
         raise
-    return screen.borrowed
+    return Rehearsal(screen.borrowed, code, bool(draws))
+
+
+def module_obstacle(root: nn.Module) -> str | None:
+    """What a graph of these modules would skip, or None."""
+    if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in HOOKS):
+        return "a global module hook is registered"
+    for name, module in root.named_modules():
+        label = f"'{name}'" if name else "the model"
+        if any(getattr(module, hooks) for hooks in HOOKS):
+            return f"{label} has a hook"
+        if module._compiled_call_impl or getattr(module.forward, "__self__", None) is not module:
+            return f"{label} is wrapped or compiled"
+        if isinstance(module, nn.SyncBatchNorm) and module.training and torch.distributed.is_initialized():
+            return f"{label} is a SyncBatchNorm, and ranks do not capture at the same step"
+    return None

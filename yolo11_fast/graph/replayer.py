@@ -4,17 +4,23 @@ import gc
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import nn
 
 from yolo11_fast.graph.arguments import Call
 from yolo11_fast.graph.pool import CudaPool
-from yolo11_fast.graph.rehearsal import NotCapturableError
-from yolo11_fast.guard.watch import ModuleWatch
+from yolo11_fast.graph.rehearsal import NotCapturableError, Rehearsal, module_obstacle
+from yolo11_fast.guard.verdict import is_out_of_memory
+from yolo11_fast.guard.watch import Watch
 
-Graph = TypeVar("Graph")
+
+class Rehearsed(Protocol):
+    rehearsal: Rehearsal
+
+
+Graph = TypeVar("Graph", bound=Rehearsed)
 # A capture runs the function about four times, twice under a screen written in Python, and then builds the graph.
 REPLAYS_TO_PAY_OFF = 32
 MOST_PATIENCE = 4096
@@ -54,7 +60,7 @@ class Replayer(ABC, Generic[Graph]):
         self._graphs: dict[Hashable, Graph] = {}
         self._pool: CudaPool | None = None
         self._device: torch.device | None = None
-        self._watch: ModuleWatch | None = None
+        self._watch: Watch | None = None
         self._module_obstacle: str | None = None
         self._first_elements = self._first_bytes = 0  # Of the pool's first graph, which is its largest.
         self._replays = self._misses_in_a_row = self._largest_recurring = 0
@@ -89,19 +95,24 @@ class Replayer(ABC, Generic[Graph]):
         """The graph to replay, captured now if it is due, or None to run uncaptured."""
         if self.failed:
             return None
-        if self._watch and (change := self._watch.change()):
-            self.release()
-            self._waiting_reason = f"{change} has changed"
+        self._release_if_changed(self._watch)
         if obstacle := call.obstacle() or self._module_obstacle:
             self.reason = obstacle
             self.make_room(call.elements)
             return None
         signature = call.signature()
+        if known := self._graphs.get(signature):
+            self._release_if_changed(known.rehearsal.watch)
         graph = self._graphs.get(signature) or self._capture_if_due(call, signature)
         if graph is not None:
             self.reason, self._waiting_reason = None, WAITING
             self._replays, self._misses_in_a_row = self._replays + 1, 0
         return graph
+
+    def _release_if_changed(self, watch: Watch | None) -> None:
+        if watch and (change := watch.change()):
+            self.release()
+            self._waiting_reason = f"{change} has changed"
 
     def _capture_if_due(self, call: Call, signature: Hashable) -> Graph | None:
         self.make_room(call.elements)
@@ -127,8 +138,8 @@ class Replayer(ABC, Generic[Graph]):
                 return None
             self._first_elements = self._largest_recurring = call.elements
         if self._watch is None:
-            self._watch = ModuleWatch(self._module)
-            self._module_obstacle = self._watch.obstacle()
+            self._watch = Watch(self._module)
+            self._module_obstacle = module_obstacle(self._module)
         if self._module_obstacle:
             self.reason = self._module_obstacle
             return None
@@ -141,7 +152,7 @@ class Replayer(ABC, Generic[Graph]):
         try:
             return self._add_graph(call, signature)
         except Exception as error:  # One that has nothing to do with graphs comes again in the uncaptured call.
-            self.failed = not isinstance(error, NotNowError | torch.OutOfMemoryError)
+            self.failed = not (isinstance(error, NotNowError) or is_out_of_memory(error))
             self.reason = self._waiting_reason = _describe(error)
         self._replays = 0
         self.release()
@@ -155,7 +166,7 @@ class Replayer(ABC, Generic[Graph]):
             if self._pool is None:
                 self._pool, self._device, self._first_bytes = pool, call.device, pool.reserved_bytes
             self._graphs[signature] = graph
-            self._watch = ModuleWatch(self._module)  # Warm-up may have filled caches.
+            self._watch = Watch(self._module)  # Warm-up may have filled caches.
         return graph
 
 

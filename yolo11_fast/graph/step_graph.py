@@ -13,9 +13,13 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from yolo11_fast.graph.arguments import Call, StaticArguments, autocast_dtype
 from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.graph.rehearsal import NotCapturableError, rehearse
+from yolo11_fast.graph.replayer import NotNowError
 from yolo11_fast.graph.tensors import copies, copy_all, tensors_in
 from yolo11_fast.graph.trial import Trial, differentiable, differentiate, probing_gradient
 from yolo11_fast.graph.weights import Usage, Weights, find_usage
+from yolo11_fast.guard.verdict import Kind
+
+DISAGREED = "the replayed graph disagreed with the uncaptured step"
 
 
 class Turn:
@@ -37,20 +41,21 @@ class StepGraph:
         self._weights, self._arguments = weights, arguments
         self._usage = Usage([], {})
         run = partial(call.run, function, arguments.leaves)
-        self._borrowed = rehearse(partial(self._rehearse, run, call.device), module, arguments, call.device)
+        self.rehearsal = rehearse(partial(self._rehearse, run, call.device), module, arguments, call.device)
         self._trained = sorted(set().union(*self._usage.reached))
         self._parameters = [weights.parameters[index] for index in self._trained]
         self._gradients = [weights.gradients[index] for index in self._trained]
-        trial = Trial(module, call)
-        expected = trial.observe_finite(trial.uncaptured(function))  # Before the pool takes the memory that it needs.
+        trial = Trial(module, call, self.rehearsal.draws)
+        expected, scale = trial.observe_finite(trial.uncaptured(function))  # Before the pool takes the memory for it.
         self._capture(run, pool)
-        replayed = trial.observe(partial(self._probe, call))
-        wrong = trial.disagreement(replayed, expected)
-        if wrong and not replayed.has_same_forward(expected):
+        replayed = trial.observe(partial(self._probe, call), scale)
+        verdict = trial.compare(replayed, expected, None, DISAGREED)
+        if verdict.kind is Kind.DIFFERS and not replayed.has_same_forward(expected):
             # cuDNN may round differently each time, which an untrained network's gradients amplify a hundredfold.
-            wrong = trial.disagreement(replayed, expected, trial.observe(trial.uncaptured(function, jittered=True)))
-        if wrong:
-            raise NotCapturableError(f"the replayed graph disagreed with the uncaptured step in its {wrong}")
+            jittered = trial.observe(trial.uncaptured(function, jittered=True), scale)
+            verdict = trial.compare(replayed, expected, jittered, DISAGREED)
+        if not verdict:
+            raise (NotNowError if verdict.kind is Kind.UNCHECKED else NotCapturableError)(verdict.cause)
 
     def _rehearse(self, run: Callable[[], Any], device: torch.device) -> list[Any]:
         with self._weights.replaced_by(self._weights.values(self._usage.casts)) as leaves:

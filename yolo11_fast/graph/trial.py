@@ -8,18 +8,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.graph.arguments import Call, autocast_dtype
-from yolo11_fast.graph.rehearsal import leaving_no_trace
+from yolo11_fast.graph.rehearsal import restoring
 from yolo11_fast.graph.replayer import NotNowError
 from yolo11_fast.graph.tensors import tensors_in
 from yolo11_fast.graph.weights import Weights
-from yolo11_fast.guard.watch import ModuleWatch
+from yolo11_fast.guard.compare import OVERFLOWED, close_in_norm, rounding_of
+from yolo11_fast.guard.verdict import Verdict
+from yolo11_fast.guard.watch import Watch
 
 # Loss scales to try, until the gradients are finite. A scaler's own first one overflows, which would prove nothing.
 SCALES = (1024.0, 32.0, 1.0, 1 / 32)
-# Sums in another order flip roundings all along the backward pass. A stale tensor is wrong by its whole size.
-ROUNDINGS_ALLOWED = 16
-# How much further from its peer a pass may be than the peer is from itself with its weights off by one rounding.
-NOISE_ALLOWED = 4
 
 # Runs forward and backward from gradients of the given scale. Returns outputs, and a gradient for each weight.
 Pass = Callable[[float], tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -56,11 +54,10 @@ def differentiate(outputs: Sequence[Tensor], leaves: Sequence[Tensor], gradients
 class Trial:
     """Passes over one call's arguments, all from the module's present state."""
 
-    def __init__(self, module: nn.Module, call: Call) -> None:
-        self._call, self._weights = call, Weights(module)
-        self._statistics = ModuleWatch(module).statistics(call.device)
-        self._rounding = torch.finfo(autocast_dtype(call.device) or torch.float16).eps  # TF32 is as coarse as fp16.
-        self._scale = SCALES[0]
+    def __init__(self, module: nn.Module, call: Call, draws: bool) -> None:
+        self._call, self._weights, self._draws = call, Weights(module), draws
+        self._statistics = Watch(module).statistics(call.device)
+        self._dtype = autocast_dtype(call.device) or torch.float32
 
     def uncaptured(self, function: Callable[..., Any], *, jittered: bool = False) -> Pass:
         def run(scale: float) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
@@ -68,7 +65,7 @@ class Trial:
             if jittered:
                 generator = torch.Generator(self._call.device).manual_seed(0)
                 values = [
-                    value * torch.empty_like(value).normal_(1, self._rounding / 2, generator=generator)
+                    value * torch.empty_like(value).normal_(1, rounding_of(self._dtype) / 2, generator=generator)
                     for value in values
                 ]
             with self._weights.replaced_by(values) as leaves:
@@ -79,40 +76,21 @@ class Trial:
 
         return run
 
-    def observe(self, run: Pass) -> Outcome:
-        with leaving_no_trace(self._statistics, self._call.device) as before:
-            outputs, gradients = run(self._scale)
+    def observe(self, run: Pass, scale: float) -> Outcome:
+        # A replay draws from the device's global generator, so passes that draw must all start from its present state.
+        devices = [self._call.device] if self._call.device.type == "cuda" else []
+        with torch.random.fork_rng(devices, self._draws), restoring(self._statistics) as before:
+            outputs, gradients = run(scale)
             moves = [now.double() - then.double() for now, then in zip(self._statistics, before, strict=True)]
         return Outcome([output.detach() for output in outputs], gradients, [move.nan_to_num() for move in moves])
 
-    def observe_finite(self, run: Pass) -> Outcome:
-        """Also settles the scale for the passes that follow."""
+    def observe_finite(self, run: Pass) -> tuple[Outcome, float]:
+        """At the largest scale at which nothing overflows."""
         for scale in SCALES:
-            self._scale = scale
-            outcome = self.observe(run)
-            if _norms([*outcome.outputs, *outcome.gradients]).isfinite().all():
-                return outcome
-        raise NotNowError("the loss or its gradients were not finite, so a graph could not be checked")
+            outcome = self.observe(run, scale)
+            if torch.stack([tensor.isfinite().all() for tensor in (*outcome.outputs, *outcome.gradients)]).all():
+                return outcome, scale
+        raise NotNowError(OVERFLOWED.cause)
 
-    def disagreement(self, ours: Outcome, expected: Outcome, jittered: Outcome | None = None) -> str | None:
-        """The name of the part of the outcome that is wrong, or None."""
-        for part, name in enumerate(Outcome._fields):
-            if [tensor.shape for tensor in ours[part]] != [tensor.shape for tensor in expected[part]]:
-                return name
-            if not expected[part]:
-                continue
-            allowed = ROUNDINGS_ALLOWED * self._rounding * _norms(expected[part])
-            if jittered is not None:
-                allowed += NOISE_ALLOWED * _distances(jittered[part], expected[part]).nan_to_num(torch.inf)
-            # Some gradients are zero but for rounding, so each tensor also gets the allowance of a typical one.
-            if not (_distances(ours[part], expected[part]) <= allowed + allowed.mean()).all():
-                return name
-        return None
-
-
-def _norms(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack([tensor.float().norm() for tensor in tensors])
-
-
-def _distances(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
-    return torch.stack([(left.float() - right.float()).norm() for left, right in zip(first, second, strict=True)])
+    def compare(self, ours: Outcome, expected: Outcome, jittered: Outcome | None, finding: str) -> Verdict:
+        return close_in_norm(ours._asdict(), expected._asdict(), jittered and jittered._asdict(), self._dtype, finding)

@@ -1,30 +1,27 @@
-"""`accelerate`, `restore` and `capture_step`. Ultralytics is imported only when it is needed."""
+"""`accelerate`, `restore` and `capture_step`. They work without Ultralytics, too."""
 
 from collections.abc import Iterable
 from typing import TypeVar
 
 from torch import nn
 
+from yolo11_fast.integration import compat
 from yolo11_fast.integration.network import accelerate_network, check_module, is_yolo, restore_network
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.plan import Plan
+from yolo11_fast.integration.yolo import YoloSwap
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model, *, skip: Iterable[str] = ()) -> Model:
-    """Swap in fused kernels wherever they are shown to compute the same, in place, and return `model`.
+def accelerate(model: Model, *, skip: Iterable[str] = (), trust: Iterable[str] = ()) -> Model:
+    """Swap in fused kernels wherever the code is known to compute the same, in place, and return `model`.
 
-    `model` is a `YOLO` object or any module. `skip` names swaps to leave stock, from `SWAPS`.
+    `model` is a `YOLO` object or any module. `skip` names swaps to leave stock, from `SWAPS`. `trust` names those whose
+    unknown code you vouch for: it is replaced if it agrees with the fused form on a sample.
     """
     check_module(model)
-    plan = Plan.skipping(skip)
-    if is_yolo(model):
-        from yolo11_fast.integration.yolo import YoloSwap
-
-        YoloSwap.install(model, plan)
-    else:
-        accelerate_network(model, plan)
+    (YoloSwap.install if is_yolo(model) else accelerate_network)(model, Plan(skip, trust))
     return model
 
 
@@ -32,8 +29,6 @@ def restore(model: Model) -> Model:
     """Undo `accelerate`, in place, and return `model`."""
     check_module(model)
     if is_yolo(model):
-        from yolo11_fast.integration.yolo import YoloSwap
-
         YoloSwap.uninstall(model)
     restore_network(model)
     return model
@@ -41,10 +36,8 @@ def restore(model: Model) -> Model:
 
 def capture_step(model: Model) -> Model:
     """Make `model(batch)` replay from CUDA graphs in a loop of one's own. `model` is an accelerated network."""
-    from yolo11_fast.integration.compat import ENGINE_OBSTACLE
-
-    if ENGINE_OBSTACLE:
-        note(model, "step graph", ENGINE_OBSTACLE, loud=True)
+    if not (verdict := compat.STEP_GRAPH.verdict()):
+        note(model, "step graph", verdict, loud=True)
         return model
     from yolo11_fast.integration import training
 

@@ -1,12 +1,128 @@
-"""Which Ultralytics is installed."""
+"""Every name and signature of Ultralytics that we use, by feature. A release that moves one costs only that feature.
 
-import ultralytics
-from torch.torch_version import TorchVersion
+Ask a feature for its `verdict()` before importing the code that needs it. Each need is one of:
 
-# The step graph, the loader, NMS and matching reach into the trainer, validator and predictor of this release on.
-ENGINE_VERSION = "8.4.190"
-ENGINE_OBSTACLE = (
-    None
-    if TorchVersion(ultralytics.__version__) >= ENGINE_VERSION
-    else f"it needs Ultralytics {ENGINE_VERSION} or later, and this is {ultralytics.__version__}"
+    "utils.ops:xywh2xyxy"                          The module has this name.
+    "engine.trainer:BaseTrainer.step(self, ...)"   These are its parameters; `...` stands for any others.
+    "engine.trainer:BaseTrainer@tloss"             The class's own code mentions this attribute.
+    "utils.nms:nms | utils.ops:nms"                The first of these that holds.
+"""
+
+import importlib
+import inspect
+import re
+from functools import reduce
+from typing import Any
+
+from yolo11_fast.guard.reads import is_library
+from yolo11_fast.guard.source import nested_code
+from yolo11_fast.guard.verdict import AGREES, Verdict, unsupported
+
+FEATURES: list["Feature"] = []
+NEED = re.compile(r"(?P<module>[\w.]*):(?P<path>[\w.]+)(?:@(?P<attribute>\w+)|\((?P<parameters>.*)\))?")
+_REMEDY = "Another release of Ultralytics or of yolo11_fast may bring it back."
+
+
+class Feature:
+    def __init__(self, *needs: str) -> None:
+        self.needs = needs
+        FEATURES.append(self)
+
+    def verdict(self) -> Verdict:
+        for need in self.needs:
+            if all(faults := [_fault(option) for option in need.split(" | ")]):
+                return unsupported(f"in this Ultralytics, {faults[0]}", _REMEDY)
+        return AGREES
+
+    def get(self, name: str) -> Any:
+        """What the first need that mentions `name` refers to."""
+        need = next(need for need in self.needs if re.search(rf"[:.]{name}\b", need))
+        return next(find(option) for option in need.split(" | ") if not _fault(option))
+
+
+def find(need: str) -> Any:
+    """Raises ImportError or AttributeError if it is not there."""
+    module, path, *_ = NEED.fullmatch(need).groups()  # type: ignore[union-attr]
+    return reduce(getattr, path.split("."), importlib.import_module(f"ultralytics.{module}".rstrip(".")))
+
+
+def _fault(need: str) -> str | None:
+    _, path, attribute, parameters = NEED.fullmatch(need).groups()  # type: ignore[union-attr]
+    try:
+        found = find(need)
+    except (ImportError, AttributeError):
+        return f"{path} is missing"
+    if attribute and attribute not in _names_used_by(found):
+        return f"{path} does not use {attribute}"
+    if parameters is not None:
+        pattern = "".join(r"(\w+,)*" if name == "..." else f"{name}," for name in parameters.split(", "))
+        if not (callable(found) and re.fullmatch(pattern, ",".join([*inspect.signature(found).parameters, ""]))):
+            return f"{path} takes other arguments"
+    return None
+
+
+def _names_used_by(kind: type) -> set[str]:
+    bases = [base for base in kind.__mro__ if not is_library(base.__module__)]
+    methods = [inspect.unwrap(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)]
+    return {name for method in methods for code in nested_code(method.__code__) for name in code.co_names}
+
+
+_TRAINER = "engine.trainer:BaseTrainer"
+_VALIDATOR = "models.yolo.detect:DetectionValidator"
+
+YOLO_OBJECT = Feature(
+    "engine.model:Model._smart_load(self, key)",
+    "engine.model:Model.train(self, trainer, ...)",
+    "engine.model:Model.val(self, validator, ...)",
+)
+TRAINING = Feature(f"{_TRAINER}.setup_model", f"{_TRAINER}.get_validator", f"{_TRAINER}.optimizer_step")
+SUMMARY = Feature("utils:LOGGER")
+
+STEP_GRAPH = Feature(
+    f"{_TRAINER}._model_train(self)",
+    f"{_TRAINER}._clear_memory(self, threshold)",
+    f"{_TRAINER}._do_train(self)",
+    f"{_TRAINER}.build_optimizer",
+    f"{_TRAINER}@tloss",
+    "optim:MuSGD",
+    "optim.muon:zeropower_via_newtonschulz5",
+    "utils:RANK",
+    "utils.torch_utils:unwrap_model(m)",
+)
+
+LOADER = Feature(
+    f"{_TRAINER}._model_train(self)",
+    f"{_TRAINER}._build_train_pipeline(self)",
+    f"{_TRAINER}._clear_memory",
+    f"{_TRAINER}@_oom_retries",
+    f"{_TRAINER}@nan_recovery_attempts",
+    f"{_TRAINER}@world_size",
+    "models.yolo.detect:DetectionTrainer.get_dataloader(..., mode)",
+    "models.yolo.detect:DetectionTrainer.preprocess_batch(self, batch)",
+    "data.build:InfiniteDataLoader.close(self)",
+    "data.dataset:YOLODataset",
+    "data:augment",
+    *(f"data.augment:{name}" for name in ("Compose", "Mosaic", "CopyPaste", "MixUp", "CutMix", "Albumentations")),
+    *(f"data.augment:{name}" for name in ("RandomHSV", "RandomFlip", "Format")),
+    "data.augment:RandomPerspective.box_candidates",
+    "data.utils:exif_size",
+    "utils:NUM_THREADS",
+    "utils.metrics:bbox_ioa",
+    "utils.ops:resample_segments",
+)
+
+INFERENCE = Feature(
+    "models.yolo.detect:DetectionPredictor.postprocess",
+    "models.yolo.detect:predict",
+    f"{_VALIDATOR}.init_metrics(self, model)",
+    f"{_VALIDATOR}.update_metrics(self, preds, batch)",
+    f"{_VALIDATOR}._prepare_batch(self, si, batch)",
+    f"{_VALIDATOR}._prepare_pred(self, pred)",
+    f"{_VALIDATOR}._process_batch(self, preds, batch)",
+    *(f"{_VALIDATOR}.{name}" for name in ("match_predictions", "scale_preds", "pred_to_json", "save_one_txt")),
+    "nn.autobackend:AutoBackend@backend",
+    "nn.autobackend:AutoBackend@format",
+    "nn.backends.pytorch:PyTorchBackend.forward(self, im, augment, embed, kwargs)",
+    "utils:DEFAULT_CFG.channels_last",
+    "utils.ops:xywh2xyxy",
 )

@@ -13,4 +13,4 @@ def accelerate_engine(engine: Any, plan: Plan) -> None:
         note(engine, "NMS", SKIPPED)
     else:
         accelerate = accelerate_validator if hasattr(engine, "update_metrics") else accelerate_predictor
-        accelerate(engine, graph="graph" not in plan.skip)
+        accelerate(engine, graph="graph" not in plan.skip, plan=plan)

@@ -1,23 +1,25 @@
-"""The swap of a whole Ultralytics model: its loss."""
+"""The swap of a whole Ultralytics model: its criterion is accelerated, and its step may be replayed from a graph."""
 
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from yolo11_fast.guard.recognise import Role
+from yolo11_fast.guard.verdict import AGREES, Verdict, differs
+from yolo11_fast.integration import compat
 from yolo11_fast.integration import criterion as criteria
-from yolo11_fast.integration.modules.base import StockModule
+from yolo11_fast.integration.modules.base import TABLE
 from yolo11_fast.integration.modules.logits import logits_by_level
-from yolo11_fast.integration.modules.replica import is_forward_only
-from yolo11_fast.integration.notes import notes_of
+from yolo11_fast.integration.notes import can_have_notes, notes_of
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in, swapped_out
-from yolo11_fast.wiring.attachments import attachment
+from yolo11_fast.integration.swap import StockClass, Swap, runs_as_stock, swap_in, swapped_out
 
 
-class ModelSwap(Swap, StockModule):
-    """`_fast_local`, if set, is a captured step that stands in for `uncaptured_loss`."""
+class ModelSwap(Swap, StockClass):
+    _fast_plan: Plan
+    _fast_local_step: Callable[[Any], Any] | None = None  # A captured step, which stands in for `uncaptured_loss`.
 
     @staticmethod
     def matches(module: nn.Module) -> bool:
@@ -25,62 +27,104 @@ class ModelSwap(Swap, StockModule):
         return methods and isinstance(module._modules.get("model"), nn.Sequential)
 
     @staticmethod
-    def install(model: Any, plan: Plan) -> None:
-        hands_on = _hands_logits_on(model)
-        swap_in(model, ModelSwap)
-        vars(model).update(_fast_plan=plan, _fast_hands_logits_on=hands_on)
-        if getattr(model, "criterion", None) is not None and not is_forward_only():  # Else its first call does this.
-            model.prepare_criterion()
+    def install(model: Any, plan: Plan, *, probing: bool) -> None:
+        swap_in(model, ModelSwap)._fast_plan = plan
+        if probing:  # Else its first call does this.
+            model._accelerated(getattr(model, "criterion", None))
 
-    def loss(self, batch: Any, preds: Any = None) -> Any:
-        captured = self.__dict__.get("_fast_local")
-        if preds is None and captured is not None and not runs_as_stock():
-            return captured(batch)
-        return self.uncaptured_loss(batch, preds)
-
-    def uncaptured_loss(self, batch: Any, preds: Any = None) -> Any:
-        compiling = torch.compiler.is_compiling()
-        if getattr(self, "criterion", None) is None or not (compiling or notes_of(self.criterion)):
-            self.prepare_criterion()
-        if compiling:
-            return super().loss(batch, preds)
-        unseen = self._fast_hands_logits_on and not attachment(self.model[-1]) and not attachment(self)
-        with logits_by_level() if unseen and criteria.takes_levels(self.criterion) else nullcontext():
-            return super().loss(batch, preds)
+    def init_criterion(self, *args: Any, **kwargs: Any) -> Any:
+        return self._accelerated(super().init_criterion(*args, **kwargs))
 
     @torch.compiler.disable
-    def prepare_criterion(self) -> None:
-        if getattr(self, "criterion", None) is None:
+    def _accelerated(self, criterion: Any) -> Any:
+        if can_have_notes(criterion) and not notes_of(criterion):
+            criteria.accelerate_criterion(criterion, self._fast_plan)
+        return criterion
+
+    def loss(self, *args: Any, **kwargs: Any) -> Any:
+        if self._fast_local_step is None or len(args) != 1 or kwargs or runs_as_stock():
+            return self.uncaptured_loss(*args, **kwargs)
+        return self._fast_local_step(*args)
+
+    def uncaptured_loss(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().loss(*args, **kwargs)
+        criterion = self.prepare_criterion()
+        if len(args) != 1 or kwargs or not (self.has_plain_loss() and criteria.takes_levels(criterion)):
+            return super().loss(*args, **kwargs)
+        # No code but ours comes between the head and the criterion, so the head's logits need not be concatenated.
+        head, features = self.model[-1], inputs_of_last_layer(self, args[0]["img"])
+        logits = logits_by_level(self._fast_plan, head, features, list(criteria.branch_losses(criterion)))
+        return criterion(head(features) if logits is None else logits, args[0])
+
+    def has_plain_loss(self) -> Verdict:
+        """Whether `loss` is known to do nothing but run the layers on the images and call the criterion."""
+        return self._fast_plan.recognise(PLAIN_LOSS, self)
+
+    def prepare_criterion(self) -> Any:
+        """The criterion, accelerated. None if there is none yet and an unknown `loss` may make it in its own way."""
+        if getattr(self, "criterion", None) is None and self.has_plain_loss():
             self.criterion = self.init_criterion()
-        skip = self._fast_plan.skip
-        criteria.accelerate_criterion(self.criterion, decode="decode" not in skip, loss="loss" not in skip)
+        return self._accelerated(getattr(self, "criterion", None))
 
-    def _predict_augment(self, x: torch.Tensor) -> Any:
+    def _predict_augment(self, *args: Any, **kwargs: Any) -> Any:
         with swapped_out(self.model[-1]):  # Stock augments only for a head of exactly its own class.
-            return super()._predict_augment(x)
+            return super()._predict_augment(*args, **kwargs)
 
 
-class _OpaqueLayer(nn.Module):
-    f, i = -1, 0  # Ultralytics' names for a layer's input and index.
+def inputs_of_last_layer(model: Any, images: Tensor) -> Any:
+    """A layer's `f` names the layers whose outputs it takes, with −1 for the one before. `save` lists those."""
+    outputs: list[Any] = []
+    latest = images
+    for remaining, layer in zip(range(len(model.model), 0, -1), model.model, strict=True):
+        sources = [latest if source == -1 else outputs[source] for source in _as_list(layer.f)]
+        inputs = sources[0] if isinstance(layer.f, int) else sources
+        if remaining == 1:
+            return inputs
+        latest = layer(inputs)
+        outputs.append(latest if layer.i in model.save else None)
+    return None
 
-    def __init__(self) -> None:
+
+def _as_list(sources: int | Sequence[int]) -> Sequence[int]:
+    return [sources] if isinstance(sources, int) else sources
+
+
+class _Signer(nn.Module):
+    """A layer whose output says what it was made from."""
+
+    def __init__(self, index: int, sources: Any) -> None:
         super().__init__()
-        self.output = object()
+        self.i, self.f = index, sources
 
-    def forward(self, x: Any) -> object:
-        return self.output
+    def forward(self, x: Any) -> Tensor:
+        parts = x if isinstance(x, list) else [x]
+        return torch.stack([(place + 2) * part for place, part in enumerate(parts)]).sum(0).sin() + self.i
 
 
-def _hands_logits_on(model: Any) -> bool:
-    """Whether `loss` gives the last layer's output to the criterion without looking at it."""
-    layer, received = _OpaqueLayer(), []
-    shell = object.__new__(model.__class__)
-    vars(shell).update(vars(model), _modules={"model": nn.Sequential(layer)})
-    vars(shell).update(criterion=lambda preds, batch: received.append(preds))
-    if any(name in vars(model) for name in ("forward", "predict", "_predict_once", "loss")):
-        return False
-    try:
-        shell.loss({"img": torch.zeros(1, 3, 32, 32)})
-    except Exception:  # It looked.
-        return False
-    return received == [layer.output]
+def _probe(model: Any) -> Verdict:
+    shell: Any = object.__new__(model.__class__)
+    nn.Module.__init__(shell)
+    shell.model = nn.Sequential(*map(_Signer, range(6), (-1, -1, 0, [-1, 1], -2, [3, -1, 0])))
+    shell.save, shell.criterion, batch = [0, 1, 2, 3], lambda *arguments: arguments, {"img": torch.rand(2, 3, 4, 4)}
+    for training in (True, False):
+        preds, given = shell.train(training).loss(batch)
+        if given is not batch or not torch.equal(preds, shell.model[-1](inputs_of_last_layer(shell, batch["img"]))):
+            return differs("its loss does more than run the layers and call the criterion")
+    return AGREES
+
+
+def _examples(networks: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    yield compat.find("nn.tasks:BaseModel")()
+    yield from (module for network in networks for module in network.modules() if ModelSwap.matches(module))
+
+
+PLAIN_LOSS = Role(
+    "a model's loss and layer loop",
+    part=None,  # Running it as written costs too little to be worth a risk.
+    table=TABLE,
+    methods=("loss", "forward"),
+    probe=_probe,
+    examples=_examples,
+    honours=("init_criterion", "_predict_augment", "_profile_one_layer", "feature_visualization"),
+)

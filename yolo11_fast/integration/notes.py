@@ -1,28 +1,31 @@
-"""What `report` tells: for each part of an object, whether it is accelerated, and if not, why."""
-
-import logging
+"""What `report` tells: the latest verdict on each part of an object."""
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-logger = logging.getLogger("yolo11_fast")
+from yolo11_fast.guard.verdict import Kind, Verdict, warn
 
 # Kept beside the objects, because an attribute would be saved with them.
 _notes = WeakIdKeyDictionary()
 
 
-def note(owner: object, part: str, reason: str | None, *, loud: bool = False) -> None:
-    """Record that `part` is accelerated (`reason` is None) or runs stock. `loud` also warns, once per change."""
+def note(owner: object, part: str, verdict: Verdict, *, loud: bool = False) -> None:
+    """Note AGREES only once the part has run. A verdict that differs warns, and with `loud` an unsupported one."""
     if torch.compiler.is_compiling():
         return
     notes = _notes.setdefault(owner, {})
-    if loud and reason and notes.get(part) != reason:
-        logger.warning("yolo11_fast: %s runs as stock, because %s", part, reason)
-    notes[part] = reason
+    if (verdict.kind is Kind.DIFFERS or (loud and verdict.kind is Kind.UNSUPPORTED)) and notes.get(part) != verdict:
+        warn(f"{part} runs as stock", verdict)
+    notes[part] = verdict
 
 
-def notes_of(owner: object) -> dict[str, str | None]:
-    return _notes.get(owner, {})
+def can_have_notes(owner: object) -> bool:
+    """Not None or a dict of losses, for example, to which there can be no weak reference."""
+    return bool(type(owner).__weakrefoffset__)
+
+
+def notes_of(owner: object) -> dict[str, Verdict]:
+    return _notes.get(owner, {}) if can_have_notes(owner) else {}
 
 
 def share_notes(owner: object, keeper: object) -> None:

@@ -1,35 +1,44 @@
 """What one call of `accelerate` asked for and has found out since."""
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Any
 
-from yolo11_fast.integration.notes import logger
+from yolo11_fast.guard.recognise import Recogniser
+from yolo11_fast.guard.verdict import AGREES, Verdict, unsupported, warn
 
 SWAPS = ("attention", "decode", "loss", "norm", "pool", "graph", "nms", "loader")
-SKIPPED = "it is named in `skip`"
+SKIPPED = unsupported("it is named in `skip`")
 
 
-@dataclass(eq=False)
-class Plan:
-    """Shared by all modules of a network and by their copies, so that each check runs once and a failure stops all."""
+class Plan(Recogniser):
+    """Shared by all modules of a network and by their copies, so that a faulty kernel stops them all."""
 
-    skip: frozenset[str] = frozenset()
-    failure: str | None = None
-    passed: set[Hashable] = field(default_factory=set)
+    def __init__(self, skip: Iterable[str] = (), trust: Iterable[str] = ()) -> None:
+        super().__init__(_swap_names("trust", trust))
+        self.skip = _swap_names("skip", skip)
+        self.kernels = AGREES  # Until one is found to be wrong on this device.
 
-    @classmethod
-    def skipping(cls, names: Iterable[str]) -> Self:
-        skip = frozenset([names] if isinstance(names, str) else names)
-        if unknown := skip - set(SWAPS):
-            raise ValueError(
-                f"skip: expected names from {', '.join(SWAPS)}, got {', '.join(sorted(map(repr, unknown)))}"
-            )
-        return cls(skip)
+    @property
+    def request(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The arguments from which another process can make the same plan."""
+        return tuple(sorted(self.skip)), tuple(sorted(self.trust))
 
-    def fail(self, reason: str) -> None:
-        self.failure = reason
-        logger.warning("yolo11_fast: the network carries on as stock, because %s", reason)
+    def wants(self, part: str) -> Verdict:
+        return SKIPPED if part in self.skip else AGREES
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def fail(self, verdict: Verdict) -> None:
+        self.kernels = verdict
+        warn("the network carries on as stock", verdict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
         return self
+
+    def __reduce__(self) -> Any:
+        return Plan, self.request
+
+
+def _swap_names(argument: str, names: Iterable[str]) -> frozenset[str]:
+    chosen = frozenset([names] if isinstance(names, str) else names)
+    if unknown := ", ".join(sorted(map(repr, chosen - set(SWAPS)))):
+        raise ValueError(f"{argument}: expected names from {', '.join(SWAPS)}, got {unknown}")
+    return chosen

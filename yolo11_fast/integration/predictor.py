@@ -1,51 +1,18 @@
-"""The swap of a predictor: our NMS, and the network replayed from CUDA graphs."""
+"""`accelerate_predictor`, for a predictor that the user has built."""
 
 from typing import Any
 
-from ultralytics.models.yolo.detect import DetectionPredictor
-
-from yolo11_fast.integration.compat import ENGINE_OBSTACLE
-from yolo11_fast.integration.inference import replay, suppression
-from yolo11_fast.integration.inference.owner import swap_around
+from yolo11_fast.integration import compat
 from yolo11_fast.integration.notes import note
-from yolo11_fast.integration.swap import Swap
-
-# A script that predicts on a handful of images should not pay for a capture.
-CALLS_BEFORE_CAPTURE = 4
+from yolo11_fast.integration.plan import Plan
 
 
-class _PredictorSwap(Swap):
-    _fast_graph: bool
-    model: Any
-
-    def setup_model(self, *args: Any, **kwargs: Any) -> None:
-        replay.announce_thread()
-        super().setup_model(*args, **kwargs)  # type: ignore[misc]
-        _replay_network(self)
-
-    def setup_source(self, *args: Any, **kwargs: Any) -> None:
-        replay.announce_thread()
-        super().setup_source(*args, **kwargs)  # type: ignore[misc]
-
-
-class _FastDetection(DetectionPredictor):
-    def postprocess(self, *args: Any, **kwargs: Any) -> Any:
-        return suppression.with_fast_nms(super().postprocess)(*args, **kwargs)
-
-
-def accelerate_predictor(predictor: Any, *, graph: bool = True) -> None:
+def accelerate_predictor(predictor: Any, *, graph: bool = True, plan: Plan | None = None) -> None:
     """Swap a predictor of any task, in place. `swap_out` undoes it."""
-    if ENGINE_OBSTACLE:
-        for part in (suppression.PART, replay.PART):
-            note(predictor, part, ENGINE_OBSTACLE)
-    elif not isinstance(predictor, _PredictorSwap) or predictor._fast_graph != graph:
-        swap_around(predictor, _PredictorSwap, _FastDetection)
-        predictor._fast_graph = graph
-        if isinstance(predictor, _FastDetection):
-            note(predictor, suppression.PART, suppression.NOT_REACHED)
-        if predictor.model is not None:
-            _replay_network(predictor)
+    if verdict := compat.INFERENCE.verdict():
+        from yolo11_fast.integration.inference.predicting import swap_predictor
 
-
-def _replay_network(predictor: _PredictorSwap) -> None:
-    replay.replay_network(predictor, predictor.model, wanted=predictor._fast_graph, patience=CALLS_BEFORE_CAPTURE)
+        swap_predictor(predictor, graph, plan or Plan())
+    else:
+        for part in ("NMS", "inference graph"):
+            note(predictor, part, verdict)

@@ -1,35 +1,45 @@
-"""`report`: what is swapped, what is not, and why."""
+"""`report`: what ran on kernels, what did not, and why."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from yolo11_fast.guard.verdict import AGREES, NOT_RUN, Kind, Verdict, unsupported
 from yolo11_fast.integration.modules.base import ModuleSwap
 from yolo11_fast.integration.network import check_module, is_yolo
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
-from yolo11_fast.wiring.attachments import attachment
 
 _NAMES_SHOWN = 3
+_STATES = {Kind.AGREES: "accelerated", Kind.UNCHECKED: "not yet", Kind.DIFFERS: "stock", Kind.UNSUPPORTED: "stock"}
 
 
 @dataclass(frozen=True)
 class Entry:
     scope: str  # "model", or the last "training", "validation" or "prediction".
     part: str
-    reason: str | None  # Why it runs stock. None if it is accelerated.
+    reason: str | None  # Why it has not run accelerated. None if it has.
     modules: tuple[str, ...] = ()
+    verdict: Verdict = field(default=AGREES, repr=False)
+
+    @property
+    def state(self) -> str:
+        return _STATES[self.verdict.kind]
+
+    @property
+    def text(self) -> str:
+        count = f" ×{len(self.modules)}" if len(self.modules) > 1 else ""
+        if self.verdict or self.verdict == NOT_RUN:
+            return f"{self.part}{count}" + ("" if self.verdict else f": {self.verdict}")
+        names = ", ".join(self.modules[:_NAMES_SHOWN]) + ", …" * (len(self.modules) > _NAMES_SHOWN)
+        return f"{self.part}{count}{f' ({names})' if names else ''}: {self.verdict}"
 
     def __str__(self) -> str:
-        count = f" ×{len(self.modules)}" if len(self.modules) > 1 else ""
-        if self.reason is None:
-            return f"accelerated  {self.part}{count}"
-        names = ", ".join(self.modules[:_NAMES_SHOWN]) + ", …" * (len(self.modules) > _NAMES_SHOWN)
-        return f"stock        {self.part}{count}{f' ({names})' if names else ''}: {self.reason}"
+        return f"{self.state:13}{self.text}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,9 +59,27 @@ class Report:
                 lines.append(f"  {op} ×{count}: {'Triton kernel' if how == dispatch.KERNEL else f'PyTorch, as {how}'}")
         return "\n".join([*lines, *filter(None, [self.device_note])])
 
+    def summary(self) -> str:
+        """One line for what is accelerated, and one for each cause that keeps something stock."""
+        by_verdict: dict[Verdict, list[Entry]] = defaultdict(list)
+        for entry in self.entries:
+            by_verdict[entry.verdict].append(entry)
+
+        def parts(entries: list[Entry]) -> str:
+            return ", ".join(dict.fromkeys(entry.part.partition(":")[0] for entry in entries))
+
+        lines = [f"yolo11_fast: accelerated: {parts(by_verdict.pop(AGREES, [])) or 'nothing'}"]
+        if waiting := by_verdict.pop(NOT_RUN, []):
+            lines[0] += f"; still to run: {parts(waiting)}"
+        for verdict, entries in by_verdict.items():
+            lines.append(
+                f"  not accelerated: {entries[0].text if len(entries) == 1 else f'{parts(entries)}: {verdict}'}"
+            )
+        return "\n".join(lines)
+
 
 def report(model: Any) -> Report:
-    """Say, for a `YOLO` object or any module, what is swapped, what runs stock, and why."""
+    """Say, for a `YOLO` object or any module, what has run accelerated, what runs stock, and why."""
     is_trainer = hasattr(type(model), "setup_model")
     if not is_trainer:
         check_module(model)
@@ -59,43 +87,50 @@ def report(model: Any) -> Report:
     network = model.model if is_trainer or is_yolo(model) else model
     entries = list(_network_entries("model", network))
     if trainer is not None:
-        shown = {(entry.part, entry.reason) for entry in entries}
-        trained = _network_entries("training", trainer.model)
-        entries += [entry for entry in trained if (entry.part, entry.reason) not in shown]
+        trained = list(_network_entries("training", getattr(trainer, "model", None)))
+        # Training ends by loading a fresh copy, of which there is nothing to say until it has run.
+        entries = [entry for entry in entries if entry.verdict != NOT_RUN or is_trainer or not trained]
+        shown = {(entry.part, entry.verdict) for entry in entries}
+        entries += [entry for entry in trained if (entry.part, entry.verdict) not in shown]
         entries += [*_noted("training", trainer), *_noted("training", getattr(trainer, "validator", None))]
         if getattr(trainer, "ddp", False):
-            entries.append(Entry("training", "this process", "its workers trained, and rank 0 has logged their report"))
+            elsewhere = unsupported("its workers trained, and rank 0 has logged their report")
+            entries.append(_entry("training", "this process", elsewhere))
     if is_yolo(model):
         entries += [*_noted("validation", model), *_noted("prediction", predictor)]
     unprobed = Counter({key: count for key, count in dispatch.calls.items() if key[1] != dispatch.ASKED_FOR_TWIN})
-    return Report(tuple(entries), unprobed, _device_note(network))
+    return Report(tuple(entries), unprobed, _device_note())
+
+
+def _entry(scope: str, part: str, verdict: Verdict, modules: tuple[str, ...] = ()) -> Entry:
+    return Entry(scope, part, None if verdict else verdict.cause, modules, verdict)
 
 
 def _noted(scope: str, owner: object) -> list[Entry]:
-    return [] if owner is None else [Entry(scope, part, reason) for part, reason in notes_of(owner).items()]
+    return [_entry(scope, part, verdict) for part, verdict in notes_of(owner).items()]
 
 
 def _network_entries(scope: str, network: Any) -> Iterator[Entry]:
     if not isinstance(network, nn.Module):  # An exported model is a path.
         return
-    groups: dict[tuple[str, str | None], list[str]] = defaultdict(list)
+    groups: dict[tuple[str, Verdict], list[str]] = defaultdict(list)
+    states: dict[str, Verdict] = {}
     for name, module in network.named_modules():
         verdicts = notes_of(module)
-        if isinstance(module, ModuleSwap):
-            replaced = "its forward is replaced" if attachment(module) == "a replaced forward" else None
-            verdicts = {module.part: module.class_obstacle() or module.child_obstacle() or replaced}
-        for part, reason in verdicts.items():
-            groups[f"{part}: {type(module).__name__}", reason].append(name or "the root")
-    yield from (Entry(scope, part, reason, tuple(names)) for (part, reason), names in sorted(groups.items(), key=str))
+        if isinstance(module, ModuleSwap) and hasattr(type(module), "role"):
+            states[name] = module.swap_state()
+            if states[name] == NOT_RUN:  # Its parent's op may stand in for it, as attention does for its `pe`.
+                states[name] = states.get(name.rpartition(".")[0], NOT_RUN)
+            verdicts = {module.part: states[name]}
+        for part, verdict in verdicts.items():
+            groups[f"{part}: {type(module).__name__}", verdict].append(name or "the root")
+    for (part, verdict), names in sorted(groups.items(), key=str):
+        yield _entry(scope, part, verdict, tuple(names))
     for module in network.modules():
         yield from _noted(scope, vars(module).get("criterion"))
 
 
-def _device_note(network: Any) -> str | None:
+def _device_note() -> str | None:
     if dispatch.INTERPRETING:
         return "Kernels run in Triton's interpreter, which is slow and only shows that they are right."
-    if not torch.cuda.is_available():
-        return "There is no NVIDIA GPU here, so everything runs stock."
-    weight = next(network.parameters(), None) if isinstance(network, nn.Module) else None
-    reason = dispatch.obstacle(weight) if weight is not None and weight.is_cuda else None
-    return reason and f"Everything runs stock: {reason}."
+    return None if torch.cuda.is_available() else "There is no NVIDIA GPU here, so everything runs stock."

@@ -2,11 +2,11 @@
 
 import copy
 import copyreg
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -15,14 +15,18 @@ from yolo11_fast.ops import dispatch
 Owner = TypeVar("Owner")
 # Instance attributes with this prefix are ours. Copies keep them; pickles and `swap_out` drop them.
 OURS = "_fast_"
+LOCAL = "_fast_local_"  # Copies drop these too. They hold such things as CUDA graphs and events.
 _set_class = object.__dict__["__class__"].__set__
+_derived: WeakValueDictionary[Hashable, type] = WeakValueDictionary()
+
+if TYPE_CHECKING:
+    StockClass = Any  # Whatever class a mixin is put in front of.
+else:
+    StockClass = object
 
 
 class Swap:
-    """Base of the mixins that `swap_in` puts in front of an object's own class; `super()` is stock.
-
-    The attribute `_fast_local` holds what a copy must not share or carry, such as CUDA graphs.
-    """
+    """Base of the mixins that `swap_in` puts in front of an object's own class; `super()` is stock."""
 
     stock_class: Any
 
@@ -38,7 +42,7 @@ class Swap:
             _set_class(self, replacement)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: Any = super().__getstate__()
+        state: Any = getattr(super(), "__getstate__", lambda: vars(self))()
         return {name: value for name, value in (state or {}).items() if not name.startswith(OURS)}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -46,27 +50,40 @@ class Swap:
 
     def __copy__(self) -> Any:
         clone: Any = object.__new__(type(self))
-        vars(clone).update({name: value for name, value in vars(self).items() if name != "_fast_local"})
+        vars(clone).update({name: value for name, value in vars(self).items() if not name.startswith(LOCAL)})
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         clone: Any = object.__new__(type(self))
         memo[id(self)] = clone
-        ours = {name: value for name, value in vars(self).items() if name.startswith(OURS) and name != "_fast_local"}
+        ours = {name: value for name, value in vars(self.__copy__()).items() if name.startswith(OURS)}
         state = copy.deepcopy(self.__getstate__() | ours, memo)
         getattr(clone, "__setstate__", vars(clone).update)(state)
         return clone
 
 
-@cache
+def derived_class(name: str, bases: tuple[type, ...], namespace: dict[str, Any], key: Hashable = None) -> type:
+    """The same class each time, for as long as it is in use. A cache would keep alive all that a user's class holds."""
+    key = (name, *map(id, bases), key)
+    return _derived.get(key) or _derived.setdefault(key, type(name, bases, namespace))
+
+
+def with_globals(function: Any, **replaced: Any) -> FunctionType:
+    """The same code with a private copy of its globals, so that nothing changes for any other caller."""
+    scope = function.__globals__ | replaced
+    rebound = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return rebound
+
+
 def _swapped_class(mixin: type, stock_class: type) -> type:
     namespace = {"stock_class": stock_class, "__module__": stock_class.__module__}
     # Python changes an object's class only if the first bases of both lead to the same class without a __dict__.
     root: Any = stock_class
     while root.__dictoffset__:
         root = root.__base__
-    same_layout = () if root is object else (type("SameLayout", (root,), {}),)
-    return type(stock_class.__name__, (*same_layout, mixin, stock_class), namespace)
+    same_layout = () if root is object else (derived_class("SameLayout", (root,), {}),)
+    return derived_class(stock_class.__name__, (*same_layout, mixin, stock_class), namespace)
 
 
 def stock_class(owner: object) -> type:

@@ -16,7 +16,7 @@ from ultralytics.data.utils import check_cls_dataset, check_det_dataset
 from yolo11_fast.integration.api import accelerate
 
 Callbacks = Mapping[str, Callable[[Any], None]]
-_TEXT_KEYS = ("name", "project", "skip")
+_TEXT_KEYS = ("name", "project", "skip", "trust")
 
 
 class StopRun(Exception):
@@ -24,7 +24,7 @@ class StopRun(Exception):
 
 
 def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
-    """Ultralytics' `key=value` words, and our `skip=a,b`. A key alone means true. Raises ValueError on a bad one."""
+    """Ultralytics' `key=value` words, and our `skip=a,b` and `trust=a,b`. A key alone means true. Raises ValueError."""
     arguments: dict[str, Any] = {}
     try:
         for word in merge_equals_args(list(words)):
@@ -32,11 +32,11 @@ def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
             if not equals and not isinstance(getattr(get_cfg(), key, None), bool):
                 raise ValueError(f"expected key=value, got {word!r}")
             arguments[key] = True if not equals else value if key in _TEXT_KEYS else smart_value(value)
-        get_cfg(overrides={key: value for key, value in arguments.items() if key != "skip"})
+        get_cfg(overrides={key: value for key, value in arguments.items() if key not in ("skip", "trust")})
     except (SyntaxError, TypeError) as error:
         raise ValueError(str(error).split("\n\n")[0]) from None  # The rest is the help of another command.
-    if "skip" in arguments:
-        arguments["skip"] = [name.strip(" '\"") for name in arguments["skip"].strip("[]").split(",") if name]
+    for key in arguments.keys() & {"skip", "trust"}:
+        arguments[key] = [name.strip(" '\"") for name in arguments[key].strip("[]").split(",") if name]
     return arguments
 
 
@@ -45,12 +45,13 @@ class Run:
     model: str
     arguments: Mapping[str, Any]
     skip: Sequence[str] | None = None  # The swaps left out of an accelerated run. None for a stock run.
+    trust: Sequence[str] = ()
 
     def load(self, callbacks: Callbacks | None = None) -> Any:
         yolo = YOLO(self.model, task=self.arguments.get("task"))
         for event, callback in (callbacks or {}).items():
             yolo.add_callback(event, callback)
-        return yolo if self.skip is None else accelerate(yolo, skip=self.skip)
+        return yolo if self.skip is None else accelerate(yolo, skip=self.skip, trust=self.trust)
 
 
 def train(run: Run, callbacks: Callbacks | None = None) -> Any:
@@ -106,6 +107,7 @@ def load_without_training(run: Run, callbacks: Callbacks) -> Any:
         for epoch in range(trainer.epochs):
             trainer.epoch = epoch
             trainer.run_callbacks("on_train_epoch_start")
+            getattr(trainer, "_model_train", lambda: None)()  # Here our loader learns that an epoch begins.
             for batch in trainer.train_loader:
                 trainer.preprocess_batch(batch)
                 trainer.run_callbacks("on_train_batch_end")

@@ -1,33 +1,34 @@
 """The swap of a `YOLO` object: whatever network, trainer, validator or predictor it builds is accelerated too."""
 
 import copy
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from yolo11_fast.integration.compat import ENGINE_OBSTACLE
+from yolo11_fast.guard.verdict import unsupported
+from yolo11_fast.integration import compat
 from yolo11_fast.integration.engine import accelerate_engine
-from yolo11_fast.integration.modules.base import StockModule
-from yolo11_fast.integration.modules.replica import forward_only
 from yolo11_fast.integration.network import accelerate_network, restore_network
 from yolo11_fast.integration.notes import forget_notes, note, share_notes
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.swap import Swap, stock_class, swap_in, swap_out
+from yolo11_fast.integration.swap import StockClass, Swap, stock_class, swap_in, swap_out
 from yolo11_fast.integration.trainer import accelerated_trainer
+from yolo11_fast.integration.tuning import with_accelerated_trials
 
 
-class YoloSwap(Swap, StockModule):
+class YoloSwap(Swap, StockClass):
+    _fast_plan: Plan
+    _fast_local_tuning = False
+
     @staticmethod
-    def install(yolo: Any, plan: Plan) -> None:
+    def install(yolo: Any, plan: Plan) -> Any:
         swap_in(yolo, YoloSwap)
-        # A predictor holds its own copy of the network.
-        vars(yolo).update(_fast_plan=plan, predictor=None)
+        vars(yolo).update(_fast_plan=plan, predictor=None)  # A predictor holds its own copy of the network.
         if isinstance(yolo.model, nn.Module):
-            # Older releases choose a GPU later, through CUDA_VISIBLE_DEVICES. They train a new network, not this one.
-            with forward_only() if ENGINE_OBSTACLE and not torch.cuda.is_initialized() else nullcontext():
-                accelerate_network(yolo.model, plan)
+            # A probe's backward pass would fix which GPUs the process sees, and older releases choose one later.
+            accelerate_network(yolo.model, plan, probing=torch.cuda.is_initialized())
+        return yolo
 
     @staticmethod
     def uninstall(yolo: Any) -> None:
@@ -43,22 +44,29 @@ class YoloSwap(Swap, StockModule):
             swap_out(value)
             accelerate_engine(value, self._fast_plan)
 
-    def train(self, trainer: Any = None, **kwargs: Any) -> Any:
-        trainer = trainer or self._smart_load("trainer")
-        if isinstance(trainer, type):
-            trainer = accelerated_trainer(trainer, self._fast_plan.skip)
-        else:
-            note(self, "training", "`trainer` is not a class", loud=True)
-        return super().train(trainer, **kwargs)
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if verdict := compat.YOLO_OBJECT.verdict() and compat.TRAINING.verdict():
+            trainer = (args[0] if args else kwargs.get("trainer")) or self._smart_load("trainer")
+            if isinstance(trainer, type):
+                kwargs.pop("trainer", None)
+                return super().train(accelerated_trainer(trainer, *self._fast_plan.request), *args[1:], **kwargs)
+            verdict = unsupported("`trainer` is not a class")
+        note(self, "training", verdict, loud=True)
+        return super().train(*args, **kwargs)
 
-    def val(self, validator: Any = None, **kwargs: Any) -> Any:
-        def build(**arguments: Any) -> Any:
-            built = (validator or self._smart_load("validator"))(**arguments)
+    def val(self, *args: Any, **kwargs: Any) -> Any:
+        if not (verdict := compat.YOLO_OBJECT.verdict()):
+            note(self, "NMS", verdict)
+            return super().val(*args, **kwargs)
+        validator = (args[0] if args else kwargs.pop("validator", None)) or self._smart_load("validator")
+
+        def build(*args: Any, **kwargs: Any) -> Any:
+            built = validator(*args, **kwargs)
             accelerate_engine(built, self._fast_plan)
             share_notes(built, self)
             return built
 
-        return super().val(validator=build, **kwargs)
+        return super().val(build, *args[1:], **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         # Stock builds a new predictor unless the one that it has is of exactly the class asked for.
@@ -66,13 +74,25 @@ class YoloSwap(Swap, StockModule):
             kwargs["predictor"] = type(self.predictor)
         return super().predict(*args, **kwargs)
 
-    def export(self, **kwargs: Any) -> Any:
+    def tune(self, *args: Any, **kwargs: Any) -> Any:
+        self._fast_local_tuning = True
+        try:
+            return with_accelerated_trials(super().tune, self._fast_plan)(*args, **kwargs)
+        finally:
+            del self._fast_local_tuning
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self._fast_local_tuning:
+            return super().__reduce_ex__(protocol)
+        return YoloSwap.install, (copy.copy(self), self._fast_plan)  # Ray pickles this object for each trial.
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
         network = self.model
         if not isinstance(network, nn.Module):
-            return super().export(**kwargs)
+            return super().export(*args, **kwargs)
         stock = self._modules["model"] = copy.deepcopy(network)
         try:
             restore_network(stock)
-            return super().export(**kwargs)
+            return super().export(*args, **kwargs)
         finally:
             self._modules["model"] = network

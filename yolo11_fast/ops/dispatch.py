@@ -20,6 +20,7 @@ ASKED_FOR_TWIN = "the twin was asked for"
 
 # Calls so far in this process, by op and then KERNEL or the reason for the twin.
 calls: Counter[tuple[str, str]] = Counter()
+latest: dict[str, str] = {}  # The same of each op's latest call.
 
 
 class KernelUnavailableError(RuntimeError):
@@ -33,10 +34,8 @@ class Mode(Enum):
     TWINS = auto()  # See `twins`.
     GRAPHED = auto()  # See `graphed`.
     STOCK = auto()  # Swapped objects run the code of their own class.
-    CHECKING = auto()  # A swap is being compared with stock, on a few images of the batch.
+    CHECKING = auto()  # A check is running, so no other starts and nothing counts as having run.
     COMPILE_ONLY = auto()  # Kernels are compiled for CPU tensors, and not run.
-    LEVELS = auto()
-    FORWARD_ONLY = auto()
 
 
 _modes = threading.local()
@@ -134,6 +133,11 @@ def takes_kernel(op: str, tensor: torch.Tensor, own_obstacle: Callable[[], str |
         reason = own_obstacle()
     if reason and is_on(Mode.STRICT) and not asked_for_twin:
         raise KernelUnavailableError(f"{op} cannot run its kernel: {reason}")
-    if not torch.compiler.is_compiling():
-        calls[op, reason or KERNEL] += 1
+    _count(op, reason or KERNEL)
     return not reason
+
+
+@torch.compiler.assume_constant_result  # So a compiled call counts once, when it is traced.
+def _count(op: str, how: str) -> None:
+    calls[op, how] += 1
+    latest[op] = how

@@ -40,8 +40,7 @@ def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
 
 def _obstacle(x: Tensor, kernel_size: int, repeats: int) -> str | None:
     reason = kernels.obstacle(x, kernel_size, repeats)
-    # A check takes a few images, and must meet the kernel that the whole batch will.
-    if reason or dispatch.is_on(dispatch.Mode.STRICT) or dispatch.is_on(dispatch.Mode.CHECKING):
+    if reason or dispatch.is_on(dispatch.Mode.STRICT):
         return reason
     return kernels.why_slower(x, kernel_size, repeats, dispatch.launches_are_free())
 

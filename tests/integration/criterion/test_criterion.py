@@ -9,12 +9,12 @@ from ultralytics.utils import loss as losses
 from ultralytics.utils import metrics, tal
 
 from tests.launches import watch
-from tests.support import OLDEST, assert_same, detection_model, kernel_calls, random_batch
+from tests.support import OLDEST, assert_same, causes_of, detection_model, kernel_calls, random_batch
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.criterion import first_batch, forms
 from yolo11_fast.integration.criterion.baseline import bare_model
 from yolo11_fast.integration.modules.logits import concatenated
-from yolo11_fast.integration.notes import notes_of
+from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.graph_safety import forbid_host_sync
@@ -38,8 +38,8 @@ def model_of(head=HEAD, device="cpu"):
     return bare_model(head.strides, head.classes, head.reg_max, device)
 
 
-def swapped(criterion, **options):
-    criteria.accelerate_criterion(criterion, **options)
+def swapped(criterion, **wanted):
+    criteria.accelerate_criterion(criterion, Plan(skip=[name for name in wanted if not wanted[name]]))
     return criterion
 
 
@@ -76,7 +76,7 @@ def test_kernels_give_stock_results(form, device):
     criterion = swapped(Detection(model_of(device=device)))
     assert criteria.takes_levels(criterion) and criteria.capture_obstacle(criterion) is None
     assert_as_stock(criterion, form(device=device), random_batch((1, 2), device=device))
-    assert notes_of(criterion) == {"loss": None, DECODE: None}
+    assert causes_of(criterion) == {"loss": None}
     assert kernel_calls("detection_loss") == 2  # One is the check of the first batch.
 
 
@@ -104,7 +104,7 @@ def test_probing_leaves_random_state_alone_and_swapping_can_be_undone(twins):
     assert b"yolo11_fast" not in pickle.dumps(criterion)
     clone = copy.deepcopy(criterion)
     criteria.restore_criterion(criterion)
-    assert type(criterion) is Detection and set(vars(criterion)) == names and not notes_of(criterion)
+    assert type(criterion) is Detection and set(vars(criterion)) == names and not causes_of(criterion)
     assert criteria.takes_levels(clone) and not criteria.takes_levels(criterion)
     assert_as_stock(clone, levels())
 
@@ -113,7 +113,7 @@ def test_probing_leaves_random_state_alone_and_swapping_can_be_undone(twins):
 def test_an_unknown_criterion_is_left_alone(criterion):
     swapped(criterion)
     criteria.raise_label_errors(criterion)
-    assert "not built like" in notes_of(criterion)["loss"]
+    assert "not built like" in causes_of(criterion)["loss"]
     assert criteria.capture_obstacle(criterion) and not criteria.takes_levels(criterion)
 
 
@@ -165,8 +165,8 @@ EDITS = {
 def test_a_fork_keeps_its_loss_and_gets_the_decode(edit, monkeypatch, twins):
     EDITS[edit](monkeypatch)
     criterion = swapped(Detection(model_of()))
-    assert notes_of(criterion)["loss"].startswith("it keeps state" if edit == "state" else "it differs")
-    assert notes_of(criterion)[DECODE] is None and not criteria.takes_levels(criterion)
+    assert causes_of(criterion)["loss"].startswith("it keeps state" if edit == "state" else "it differs")
+    assert causes_of(criterion)[DECODE] is None and not criteria.takes_levels(criterion)
     dispatch.calls.clear()
     assert_as_stock(criterion)
     assert fused_calls("dfl_decode") and not fused_calls()
@@ -177,7 +177,7 @@ def test_an_edited_decode_is_kept(twins):
         def bbox_decode(self, anchors, logits):
             return super().bbox_decode(anchors, 1.01 * logits)
 
-    notes = notes_of(criterion := swapped(Sharper(model_of())))
+    notes = causes_of(criterion := swapped(Sharper(model_of())))
     assert "differs" in notes["loss"] and "differs" in notes[DECODE]
     assert_as_stock(criterion)
 
@@ -197,7 +197,7 @@ def test_later_settings_are_honoured(twins):
     for change in changes:
         setattr(*change)
         assert_as_stock(criterion)
-        assert criteria.capture_obstacle(criterion) is None and notes_of(criterion)["loss"] is None
+        assert criteria.capture_obstacle(criterion) is None and causes_of(criterion)["loss"] is None
         keys.add(criteria.capture_key(criterion))
     assert len(keys) == len(changes) + 1 and criteria.capture_key(criterion) in keys
 
@@ -220,7 +220,7 @@ def test_what_is_attached_later_is_never_skipped(change, monkeypatch, twins, cap
     criterion(joined(), random_batch())
     change(criterion, monkeypatch)
     assert_as_stock(criterion, levels())
-    assert notes_of(criterion)["loss"] in caplog.text
+    assert causes_of(criterion)["loss"] in caplog.text
     assert criteria.capture_obstacle(criterion) and not criteria.takes_levels(criterion)
 
 
@@ -228,9 +228,9 @@ def test_the_fused_loss_returns_when_a_hook_is_removed(twins):
     criterion = swapped(Detection(model_of()))
     with criterion.assigner.register_forward_hook(lambda *_: None):
         criterion(joined(), random_batch())
-        assert notes_of(criterion)["loss"] == "its assigner has a hook"
+        assert causes_of(criterion)["loss"] == "its assigner has a hook"
     criterion(joined(), random_batch())
-    assert notes_of(criterion)["loss"] is None
+    assert causes_of(criterion)["loss"] is None
 
 
 @pytest.mark.parametrize("fault", ["wrong", "unbuildable"])
@@ -254,7 +254,7 @@ def test_the_first_batch_may_be_all_ties_and_in_inference_mode(dtype, device):
         preds = tree_map(torch.zeros_like, joined(device=device, dtype=dtype))
         batch = random_batch((1, 0), device=device) | {"bboxes": torch.tensor([[0.5, 0.5, 1, 1]], device=device)}
         criterion((None, preds), batch)
-    assert notes_of(criterion)["loss"] is None
+    assert causes_of(criterion)["loss"] is None
     assert criterion(joined(device=device, dtype=dtype), batch)[0].requires_grad
 
 
@@ -265,7 +265,7 @@ def test_ties_at_zero_alignment_raise_no_false_alarm(seed, twins):
     criterion = swapped(Detection(model_of(head)))
     batch = random_batch((6,) * 4) | {"bboxes": torch.rand(24, 4) * torch.tensor([1, 1, 0.7, 0.7])}
     criterion(tree_map(torch.zeros_like, joined(head)), batch)
-    assert notes_of(criterion)["loss"] is None
+    assert causes_of(criterion)["loss"] is None
 
 
 def test_the_first_batch_check_gives_stock_a_bounded_part(monkeypatch, twins):
@@ -275,7 +275,7 @@ def test_the_first_batch_check_gives_stock_a_bounded_part(monkeypatch, twins):
         monkeypatch, first_batch, "with_rows", lambda stock, batch, rows: sizes.append(len(rows)) or stock(batch, rows)
     )
     criterion(joined(Head(6, (64, 64), 3, strides=(8, 16))), random_batch((300,) * 6))
-    assert sizes == [20] and notes_of(criterion)["loss"] is None
+    assert sizes == [20] and causes_of(criterion)["loss"] is None
 
 
 def test_padding_is_ignored_by_both(twins):
@@ -310,7 +310,7 @@ def test_end_to_end_pairs(name, reg_max, twins):
     assert_as_stock(criterion, {"one2many": levels(head), "one2one": levels(head)}, prepare=_concatenated_pair)
     criterion.one2one.bce.register_forward_hook(lambda *_: None)
     assert_as_stock(criterion, {"one2many": levels(head), "one2one": levels(head)}, prepare=_concatenated_pair)
-    assert notes_of(criterion)["loss"] == "its bce has a hook"
+    assert causes_of(criterion)["loss"] == "its bce has a hook"
     criteria.restore_criterion(criterion)
     assert type(criterion.one2one) is Detection
 
@@ -340,7 +340,7 @@ def test_a_six_input_fork_is_swapped_only_if_it_agrees(agrees, twins):
 
     criterion = SixInputs(model_of())
     criterion.assigner_aux, criterion.aux_loss_ratio = Detection(model_of(), 13).assigner, 0.25
-    assert (notes_of(swapped(criterion))["loss"] is None) == agrees
+    assert (causes_of(swapped(criterion))["loss"] is None) == agrees
     assert_as_stock(criterion, joined() + joined())
     assert_as_stock(criterion, joined())
 
@@ -369,7 +369,7 @@ def test_other_tasks_keep_their_own_terms(task, twins):
     dispatch.calls.clear()
     assert_as_stock(criterion, (preds, *extras.values()) if OLDEST else preds | extras, batch)
     shares_the_loss = task != "OBB" and not OLDEST
-    assert (notes_of(criterion)["loss"] is None) == shares_the_loss == bool(fused_calls())
+    assert (causes_of(criterion)["loss"] is None) == shares_the_loss == bool(fused_calls())
     assert fused_calls("dfl_decode") or shares_the_loss
     assert criteria.capture_obstacle(criterion) and not criteria.takes_levels(criterion)
 

@@ -12,11 +12,13 @@ from ultralytics.models import yolo
 from ultralytics.models.yolo.detect import DetectionPredictor, predict
 
 from tests.integration.inference.support import assert_equal, device_argument, network
-from tests.support import OLDEST, kernel_calls
+from tests.support import OLDEST, causes_of, kernel_calls
 from yolo11_fast import ops
+from yolo11_fast.guard.verdict import NOT_RUN
 from yolo11_fast.integration.inference import suppression
+from yolo11_fast.integration.inference.predicting import CALLS_BEFORE_CAPTURE
 from yolo11_fast.integration.notes import notes_of
-from yolo11_fast.integration.predictor import CALLS_BEFORE_CAPTURE, accelerate_predictor
+from yolo11_fast.integration.predictor import accelerate_predictor
 from yolo11_fast.integration.swap import as_stock, swap_out
 from yolo11_fast.ops import dispatch
 
@@ -82,7 +84,7 @@ def assert_same_results(stock, ours, source):
 def replaying(stock, ours, shape=(48, 64), calls=CALLS_BEFORE_CAPTURE + 2):
     for _ in range(calls):
         assert_same_results(stock, ours, picture(*shape))
-    return notes_of(ours)[GRAPH] is None
+    return causes_of(ours)[GRAPH] is None
 
 
 @pytest.mark.parametrize(
@@ -99,14 +101,14 @@ def test_results_are_stocks(task, overrides, pair):
     stock_nms = predict.nms.non_max_suppression
     stock, ours = pair(task, **overrides)
     assert_same_results(stock, ours, [picture(), picture()])
-    assert kernel_calls("non_max_suppression") == 1 and notes_of(ours)["NMS"] is None
+    assert kernel_calls("non_max_suppression") == 1 and causes_of(ours)["NMS"] is None
     assert predict.nms.non_max_suppression is stock_nms
 
 
 def test_rotated_boxes_are_left_to_stock(pair):
     stock, ours = pair("obb")
     assert_same_results(stock, ours, picture())
-    assert notes_of(ours)["NMS"] == "the boxes are rotated"
+    assert causes_of(ours)["NMS"] == "the boxes are rotated"
 
 
 def test_end2end_head_follows_its_settings_between_calls(pair, graphs):
@@ -115,7 +117,7 @@ def test_end2end_head_follows_its_settings_between_calls(pair, graphs):
     for predictor in (stock, ours):
         predictor.args.agnostic_nms = True
     assert not replaying(stock, ours, calls=1)
-    assert notes_of(ours)["NMS"] is None
+    assert causes_of(ours)["NMS"] is None
 
 
 def test_stock_runs_without_a_gpu_as_stock_and_after_swap_out(pair, monkeypatch):
@@ -125,7 +127,7 @@ def test_stock_runs_without_a_gpu_as_stock_and_after_swap_out(pair, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(dispatch, "device_obstacle", lambda device: "no GPU")
         assert_same_results(stock, ours, picture())
-    assert notes_of(ours) == {"NMS": "no GPU", GRAPH: "no GPU"}
+    assert causes_of(ours) == {"NMS": "no GPU", GRAPH: "no GPU"}
     swap_out(ours)
     assert not replaying(stock, ours)
     assert type(ours) is DetectionPredictor and not dispatch.calls
@@ -144,7 +146,7 @@ def test_inputs_that_stock_does_as_fast_are_left_to_it(batch, overrides, acceler
     monkeypatch.setattr(dispatch, "launches_are_free", lambda: False)
     stock, ours = pair(model=network(end2end=True), **overrides)
     assert_same_results(stock, ours, [picture()] * batch)
-    assert (notes_of(ours)["NMS"] is None) == accelerated
+    assert (causes_of(ours)["NMS"] is None) == accelerated
 
 
 def test_a_subclass_keeps_its_own_steps(pair):
@@ -156,10 +158,10 @@ def test_a_subclass_keeps_its_own_steps(pair):
         def postprocess(self, preds, img, orig_imgs):
             return self.construct_results(preds[0].mT[:, :5, :6].clone(), img, orig_imgs)
 
-    for cls, reason in ((Filtering, None), (Replacing, suppression.NOT_REACHED)):
+    for cls in (Filtering, Replacing):
         stock, ours = pair(cls=cls)
         assert_same_results(stock, ours, picture())
-        assert notes_of(ours)["NMS"] == reason
+        assert causes_of(ours)["NMS"] is None and (notes_of(ours)["NMS"] == NOT_RUN) == (cls is Replacing)
 
 
 def test_an_edited_nms_is_kept_even_if_edited_later(pair, monkeypatch):
@@ -173,7 +175,7 @@ def test_an_edited_nms_is_kept_even_if_edited_later(pair, monkeypatch):
 
     monkeypatch.setattr(predict.nms, "non_max_suppression", stricter)
     assert_same_results(stock, ours, picture())
-    assert notes_of(ours)["NMS"] == "non_max_suppression has been edited"
+    assert causes_of(ours)["NMS"] == "non_max_suppression has been edited"
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
@@ -228,7 +230,7 @@ def test_hooks_options_and_new_weights_are_never_skipped(pair, graphs):
     seen = []
     ours.model.model.model[1].register_forward_hook(lambda *_: seen.append(1))
     assert not replaying(stock, ours, calls=20)
-    assert len(seen) == 20 and "has a hook" in notes_of(ours)[GRAPH]
+    assert len(seen) == 20 and "has a hook" in causes_of(ours)[GRAPH]
 
 
 def test_visualize_sees_the_network_run(pair, graphs):
@@ -270,7 +272,7 @@ def test_graphs_are_freed_with_the_predictor_and_can_be_declined(pair, graphs):
     assert not replaying(stock, ours)
     accelerate_predictor(ours)
     assert replaying(stock, ours)
-    function = weakref.ref(ours.model.backend._fast_local[GRAPH].function)
+    function = weakref.ref(ours.model.backend._fast_local_replay.function)
     gc.collect()
     del ours
     assert function() is None
@@ -282,7 +284,7 @@ def test_an_exported_network_gets_the_nms_only(pair, tmp_path):
     model.pt_path, model.task = str(tmp_path / "small.pt"), "detect"
     stock, ours = pair(model=Exporter(overrides={"format": "torchscript", "imgsz": 64, "batch": 1})(model=model))
     assert_same_results(stock, ours, picture())
-    assert notes_of(ours)["NMS"] is None and "not a PyTorch one" in notes_of(ours)[GRAPH]
+    assert causes_of(ours)["NMS"] is None and "not a PyTorch one" in causes_of(ours)[GRAPH]
 
 
 class ViewsAsNchw(torch.nn.Module):
@@ -295,7 +297,7 @@ def test_network_goes_channels_last_if_it_can(allows_it, pair, graphs, device):
     model = network()
     model.model[0].act = torch.nn.Identity() if allows_it else ViewsAsNchw()
     _, ours = pair(model=model, channels_last=False)
-    ours.model.backend._fast_local[GRAPH].wants_channels_last = True  # As on a GPU with tensor cores.
+    ours.model.backend._fast_local_replay.wants_channels_last = True  # As on a GPU with tensor cores.
     assert len(ours(picture())[0].boxes)
     weight = ours.model.model.model[1].conv.weight
     assert weight.is_contiguous(memory_format=torch.channels_last) == allows_it and not weight.is_inference()
@@ -310,7 +312,7 @@ def test_real_graph_in_the_default_layout_follows_its_input(quantize, pair):
         ours(image)
         with torch.inference_mode():
             torch.testing.assert_close(ours.model(image)[0][:, 4:], stock.model(image)[0][:, 4:], rtol=0, atol=0.05)
-    assert notes_of(ours) == {"NMS": None, GRAPH: None}
+    assert causes_of(ours) == {"NMS": None, GRAPH: None}
 
 
 @pytest.mark.both_versions
@@ -318,4 +320,4 @@ def test_real_graph_in_the_default_layout_follows_its_input(quantize, pair):
 def test_old_predictor_is_left_alone_with_a_reason():
     predictor = DetectionPredictor()
     accelerate_predictor(predictor)
-    assert type(predictor) is DetectionPredictor and "or later" in notes_of(predictor)["NMS"]
+    assert type(predictor) is DetectionPredictor and "in this Ultralytics" in causes_of(predictor)["NMS"]

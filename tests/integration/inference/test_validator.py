@@ -12,10 +12,9 @@ from ultralytics.models.yolo.detect import DetectionValidator, val
 from ultralytics.utils import metrics
 
 from tests.integration.inference.support import device_argument, network
-from tests.support import OLDEST, kernel_calls
+from tests.support import OLDEST, causes_of, kernel_calls
 from yolo11_fast import ops
-from yolo11_fast.integration import validator as validator_swap
-from yolo11_fast.integration.notes import notes_of
+from yolo11_fast.integration.inference import validating as validator_swap
 from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.integration.validator import accelerate_validator
 from yolo11_fast.ops import dispatch
@@ -91,7 +90,7 @@ def test_metrics_and_confusion_matrix_are_stocks(overrides, pair):
     stock, ours = pair(plots=True, **overrides)
     results = assert_same_metrics(stock, ours)
     assert 0.2 < results["metrics/mAP50(B)"] < 0.95 and ours.confusion_matrix.matrix.trace() > 5
-    assert notes_of(ours)["NMS"] is None and notes_of(ours)["matching"] is None
+    assert causes_of(ours)["NMS"] is None and causes_of(ours)["matching"] is None
     assert kernel_calls("non_max_suppression") == len(ours.dataloader) <= kernel_calls("match_detections")
 
 
@@ -135,7 +134,7 @@ def test_a_batch_without_labels_or_detections(pair, shapes, tmp_path):
         labels.write_text("")
     stock, ours = pair(data=str(empty), conf=1.0)
     assert_same_metrics(stock, ours, scripted=False)
-    assert notes_of(ours)["matching"] is None and ours.seen == 2
+    assert causes_of(ours)["matching"] is None and ours.seen == 2
 
 
 def test_validation_inside_training_is_swapped_but_not_captured(pair, device):
@@ -156,7 +155,7 @@ def test_validation_inside_training_is_swapped_but_not_captured(pair, device):
     trainer = trainer_of(stock)
     assert ours(trainer) == stock(trainer)
     assert ours.metrics.box.image_metrics == stock.metrics.box.image_metrics
-    assert kernel_calls("match_detections") and "training" in notes_of(ours)["inference graph"]
+    assert kernel_calls("match_detections") and "training" in causes_of(ours)["inference graph"]
 
 
 def test_a_long_validation_replays_the_network(place, pair, monkeypatch):
@@ -165,7 +164,7 @@ def test_a_long_validation_replays_the_network(place, pair, monkeypatch):
     model = network()
     with dispatch.twins():
         assert_same_metrics(stock, ours, scripted=False, model=model)
-    assert notes_of(ours) == {"NMS": None, "matching": None, "inference graph": None}
+    assert causes_of(ours) == {"NMS": None, "matching": None, "inference graph": None}
 
 
 def test_a_subclass_that_scores_its_own_way_keeps_it(pair):
@@ -175,7 +174,7 @@ def test_a_subclass_that_scores_its_own_way_keeps_it(pair):
 
     stock, ours = pair(Lenient)
     assert_same_metrics(stock, ours)
-    assert notes_of(ours)["matching"] == "Lenient has its own match_predictions" and notes_of(ours)["NMS"] is None
+    assert causes_of(ours)["matching"] == "Lenient has its own match_predictions" and causes_of(ours)["NMS"] is None
 
 
 def test_a_subclass_that_wraps_the_steps_is_accelerated_beneath(pair):
@@ -189,7 +188,7 @@ def test_a_subclass_that_wraps_the_steps_is_accelerated_beneath(pair):
 
     stock, ours = pair(Wrapping)
     assert_same_metrics(stock, ours)
-    assert notes_of(ours)["matching"] is None and notes_of(ours)["NMS"] is None
+    assert causes_of(ours)["matching"] is None and causes_of(ours)["NMS"] is None
 
 
 def tolerant_of_tiny_boxes(labels, boxes):
@@ -209,7 +208,7 @@ def test_a_forks_edit_is_found_by_the_probe(edit, pair, monkeypatch):
     monkeypatch.setattr(*edit)
     stock, ours = pair()
     assert_same_metrics(stock, ours)
-    assert "other rules" in notes_of(ours)["matching"]
+    assert "other rules" in causes_of(ours)["matching"]
 
 
 def test_a_faulty_kernel_is_found_on_the_first_batch(pair, monkeypatch, caplog):
@@ -222,7 +221,7 @@ def test_a_faulty_kernel_is_found_on_the_first_batch(pair, monkeypatch, caplog):
 def test_visualize_keeps_stocks_matching(pair):
     stock, ours = pair(plots=True, visualize=True)
     assert_same_metrics(stock, ours)
-    assert "visualize" in notes_of(ours)["matching"] and any(ours.save_dir.glob("visualizations/*"))
+    assert "visualize" in causes_of(ours)["matching"] and any(ours.save_dir.glob("visualizations/*"))
 
 
 @pytest.mark.parametrize(
@@ -235,7 +234,7 @@ def test_other_tasks_get_the_nms_and_keep_their_matching(task, cls, pair, tmp_pa
         labels.write_text("0 .5 .5 .9 .9 .3 .3 2 .6 .6 2\n" if task == "pose" else "0 .1 .1 .9 .1 .9 .9 .1 .9\n")
     stock, ours = pair(cls, data=str(data), task=task, max_det=20)
     assert_same_metrics(stock, ours, scripted=False, model=network(task))
-    assert kernel_calls("non_max_suppression") and "has its own" in notes_of(ours)["matching"]
+    assert kernel_calls("non_max_suppression") and "has its own" in causes_of(ours)["matching"]
 
 
 @pytest.mark.both_versions
@@ -243,4 +242,4 @@ def test_other_tasks_get_the_nms_and_keep_their_matching(task, cls, pair, tmp_pa
 def test_old_validator_is_left_alone_with_a_reason(tmp_path):
     validator = DetectionValidator(save_dir=tmp_path)
     accelerate_validator(validator)
-    assert type(validator) is DetectionValidator and "or later" in notes_of(validator)["matching"]
+    assert type(validator) is DetectionValidator and "in this Ultralytics" in causes_of(validator)["matching"]

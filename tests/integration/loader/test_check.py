@@ -52,8 +52,18 @@ FORKS = {
     "colours": (augment.RandomHSV, "apply_image", lambda stock: then(stock, darker), "pixels differ"),
     "rare-mixup": (augment.MixUp, "apply_image", lambda stock: then(stock, darker), "pixels differ"),
     "interpolation": (cv2, "warpAffine", lambda stock: partial(stock, flags=cv2.INTER_CUBIC), "pixels differ"),
-    "rare-effect": (augment.RandomFlip, "apply_image", lambda stock: then(stock, rarely(random.random)), "draws"),
-    "rare-numpy": (augment.RandomFlip, "apply_image", lambda stock: then(stock, rarely(np.random.rand)), "draws"),
+    "rare-effect": (
+        augment.RandomFlip,
+        "apply_image",
+        lambda stock: then(stock, rarely(lambda: random.random())),
+        "draws",
+    ),
+    "rare-numpy": (
+        augment.RandomFlip,
+        "apply_image",
+        lambda stock: then(stock, rarely(lambda: np.random.rand())),
+        "draws",
+    ),
     "rare-torch": (
         augment.RandomFlip,
         "apply_image",
@@ -76,7 +86,7 @@ FORKS = {
     "noisy-reader": (
         BaseDataset,
         "load_image",
-        lambda stock: then(stock, rarely(random.random)),
+        lambda stock: then(stock, rarely(lambda: random.random())),
         "reads its images at",
     ),
     "failure": (

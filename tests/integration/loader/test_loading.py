@@ -10,13 +10,12 @@ import torch
 from ultralytics.models.yolo.detect import DetectionTrainer
 
 from tests.integration.loader.support import TENSORS, assert_same_batches
-from tests.support import SMALL, train_arguments
+from tests.support import SMALL, causes_of, train_arguments
 from yolo11_fast.integration.loader import DeviceLoading
 from yolo11_fast.integration.loader import loader as loader_module
 from yolo11_fast.integration.loader.image_cache import Pool
 from yolo11_fast.integration.loader.loader import RenderedBatch
 from yolo11_fast.integration.loader.loading import device_loader_of
-from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
 
 
@@ -69,7 +68,7 @@ def test_trains_on_the_kernel_with_plots_and_closes_the_mosaic(trainer_for, devi
     trainer.add_callback("on_train_start", lambda _: setattr(trainer.validator.args, "plots", False))
     trainer.add_callback("on_fit_epoch_end", lambda _: setattr(trainer.args, "plots", False))
     trainer.train()
-    assert notes_of(trainer)["loader"] is None
+    assert causes_of(trainer)["loader"] is None
     assert dispatch.calls["render_batch", dispatch.KERNEL] == 4
     assert (trainer.save_dir / "train_batch0.jpg").exists()
     labels = sum(len(label["cls"]) for label in trainer.train_loader.dataset.labels)
@@ -94,7 +93,7 @@ def test_plain_cpu_keeps_stocks_loader(trainer_for, monkeypatch):
     trainer = trainer_for()
     trainer.train()
     assert served_by_ours(trainer) == [[False, False]]
-    assert "kernels need an NVIDIA GPU" in notes_of(trainer)["loader"]
+    assert "kernels need an NVIDIA GPU" in causes_of(trainer)["loader"]
 
 
 @pytest.mark.usefixtures("twins")
@@ -148,7 +147,7 @@ class TestOnTwins:
         trainer.train()
         assert served_by_ours(trainer) == [[True, True], [False, False]]
         assert not any(batch["img"].any() for batch in trainer.seen[1])
-        assert "not stock's list" in notes_of(trainer)["loader"]
+        assert "not stock's list" in causes_of(trainer)["loader"]
         assert "loader runs as stock" in caplog.text
 
     def test_ones_own_get_dataloader_and_build_dataset_are_used(self, trainer_for):
@@ -183,20 +182,20 @@ class TestOnTwins:
             )
         trainer.train()
         assert all(-0.9 < batch["img"].mean() < 0 for batch in trainer.seen[0])
-        assert "preprocess_batch" in notes_of(trainer)["loader"]
+        assert "preprocess_batch" in causes_of(trainer)["loader"]
 
     def test_a_loop_that_scales_the_images_itself_gets_stocks_batches(self, trainer_for):
         class Own(DetectionTrainer):
             def _do_train(self):
                 self._setup_train()
                 self.epoch = 0
-                self.run_callbacks("on_train_epoch_start")
+                self._model_train()
                 self.dtypes = [batch["img"].dtype for batch in self.train_loader]
 
         trainer = trainer_for(Own, batch=2)
         trainer.train()
         assert trainer.dtypes[1:] == [torch.uint8] * 3
-        assert "does not call preprocess_batch" in notes_of(trainer)["loader"]
+        assert "does not call preprocess_batch" in causes_of(trainer)["loader"]
 
     @pytest.mark.parametrize(
         ("owner", "name", "fault", "reason"),
@@ -211,7 +210,7 @@ class TestOnTwins:
         trainer = trainer_for()
         trainer.train()
         assert served_by_ours(trainer) == [[False, False]]
-        assert reason in notes_of(trainer)["loader"]
+        assert reason in causes_of(trainer)["loader"]
 
     def test_stock_takes_over_in_the_middle_of_an_epoch(self, trainer_for, monkeypatch):
         trainer = trainer_for(batch=2, epochs=2)

@@ -17,9 +17,10 @@ from tests.integration.loader.support import (
     rewrite_with_alpha,
     stock_dataset,
 )
+from yolo11_fast.guard.isolate import private_draws
 from yolo11_fast.integration.loader.check import both_batches, probe
 from yolo11_fast.integration.loader.polygons import visible_boxes
-from yolo11_fast.integration.loader.stand_in import seeded, stand_in
+from yolo11_fast.integration.loader.stand_in import stand_in
 
 WARPS = {"degrees": 60, "shear": 10, "perspective": 0.001, "translate": 0.3, "scale": 0.8}
 ARGUMENTS = {
@@ -96,7 +97,7 @@ def test_counts_sizes_positions_and_colours_are_distributed_as_stocks(shapes):
     loader = device_loader(stock_dataset(shapes, imgsz=32))
     ours = per_sample_statistics(batch for epoch in range(epochs) for batch in loader.epoch(epoch, torch.uint8))
     stock_loader = build_dataloader(stock_dataset(shapes, imgsz=32), 4, 0, device="cpu")
-    with seeded(0, 0):
+    with private_draws():
         stock = per_sample_statistics(batch for _ in range(epochs) for batch in stock_loader)
     assert len(ours) == len(stock) > 2000
     for our_values, stock_values in zip(ours.T, stock.T, strict=True):

@@ -1,6 +1,7 @@
 """Swapped blocks compute what stock computes, and never skip an edit or something attached."""
 
 import copy
+import functools
 import io
 import random
 
@@ -119,8 +120,28 @@ def test_autocast_stays_close_to_stock_and_keeps_its_dtypes(device, strict):
     assert reasons(ours, "") == {None}
 
 
-class PastedAttention(nn.Module):
-    """The same arithmetic as stock's, under another name and in other words."""
+class PastedSPPF(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cv1, self.cv2, self.m = conv.Conv(16, 8), conv.Conv(32, 16), nn.MaxPool2d(5, 1, 2)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        """Any release's code is known under any other release."""
+        maps = [self.cv1(image)]
+        maps.extend(self.m(maps[-1]) for turn in range(3))
+        return self.cv2(torch.cat(maps, 1))
+
+
+def test_pasted_copy_is_accelerated_and_attributes_that_its_code_ignores_stay_ignored(device, strict):
+    ours, stock = pair(PastedSPPF, device)
+    assert_agree(ours, stock, device)
+    assert kernel_calls("sppf_pool") and reasons(ours, "") == {None}
+    ours.add = stock.add = True
+    assert_agree(ours, stock, device)
+
+
+class RewordedAttention(nn.Module):
+    """The same arithmetic as stock's, in other words."""
 
     def __init__(self):
         super().__init__()
@@ -138,54 +159,103 @@ class PastedAttention(nn.Module):
         return self.proj(attended.reshape(x.shape) + self.pe(values.reshape(x.shape)))
 
 
-def test_pasted_copy_is_accelerated(device):
-    ours, stock = pair(PastedAttention, device)
+@pytest.mark.parametrize("trust", [[], ["attention"]])
+def test_reworded_block_is_accelerated_only_if_it_is_vouched_for(trust, device, strict):
+    stock = randomise_norms(RewordedAttention()).to(device)
+    ours = accelerate(copy.deepcopy(stock), trust=trust)
     assert_agree(ours, stock, device)
-    assert kernel_calls("psa_attention")
-
-
-def keeping_weights(self, scores):
-    self.last_weights = scores.softmax(-1)
-    return self.last_weights
-
-
-class Gated(block.Attention):
-    def __init__(self):
-        super().__init__(16, 2)
-        self.gate = 0.0
-
-    def forward(self, x):
-        return super().forward(x) + self.gate * x
-
-
-def edited(weights):
-    return type("Edited", (PastedAttention,), {"weights": weights})
+    assert bool(kernel_calls("psa_attention")) == bool(trust) and kernel_calls("batch_norm_act")
+    assert reasons(ours, "attention") == {None if trust else "RewordedAttention.forward is not known code"}
 
 
 @pytest.mark.parametrize(
-    ("build", "reason"),
+    ("weights", "reason"),
     [
-        (edited(lambda _, scores: (1.01 * scores).softmax(-1)), "output"),
-        (edited(lambda _, scores: scores.clamp(max=30).softmax(-1)), "output"),
-        (edited(lambda _, scores: scores.softmax(-1).detach()), "gradient"),
-        (edited(lambda self, scores: nn.functional.dropout(scores.softmax(-1), 1e-9, self.training)), "random"),
-        (edited(keeping_weights), "last_weights"),
-        (Gated, "gate"),
+        (lambda _, scores: (1.01 * scores).softmax(-1), "output"),
+        (lambda _, scores: scores.clamp(max=30).softmax(-1), "output"),
+        (lambda _, scores: scores.softmax(-1).detach(), "gradient"),
     ],
 )
-def test_edited_attention_is_left_alone(build, reason):
-    module = accelerate(build())
+def test_vouching_does_not_help_a_block_that_differs_on_the_probe(weights, reason):
+    module = accelerate(type("Edited", (RewordedAttention,), {"weights": weights})(), trust=["attention"])
     assert not isinstance(module, Swap) and isinstance(module.qkv, Swap)
     assert reason in reasons(module, "attention").pop()
 
 
-def test_edit_of_the_stock_class_is_honoured_before_and_after_accelerate(device, monkeypatch):
-    early, stock = pair(lambda: block.Attention(16, 2), device)
-    original = block.Attention.forward
-    monkeypatch.setattr(block.Attention, "forward", lambda self, x: 2 * original(self, x))
+GATE, CALLS = 0.0, []
+
+
+class Gated(block.Bottleneck):
+    def forward(self, x):
+        CALLS.append(None)
+        return super().forward(x) + GATE * x
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x * random.random()
+
+
+def c3k2_of(layer):
+    module = block.C3k2(16, 16)
+    module.m[0] = layer
+    return module
+
+
+def test_a_global_that_is_zero_at_first_takes_effect_and_costs_only_its_block(device, strict, monkeypatch):
+    ours, stock = pair(lambda: c3k2_of(Gated(8, 8)), device)
+    CALLS.clear()
+    for gate in (0.0, 1.0):
+        monkeypatch.setitem(globals(), "GATE", gate)
+        assert_agree(ours, stock, device)
+    assert len(CALLS) == 4  # The check of the block around it has left no trace.
+    assert {entry.part for entry in report(ours).entries if entry.reason} == {"norm: Gated"}
+
+
+def test_a_random_layer_draws_what_it_would_under_stock(device, strict):
+    x, outputs = image(device), []
+    for module in pair(lambda: c3k2_of(Noisy()), device):
+        random.seed(0)
+        outputs.append((module(x), torch.tensor(random.random())))
+    assert_same(*outputs)
+    assert kernel_calls("batch_norm_act")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (block.Attention, "forward"),
+        (block.Attention, "__call__"),
+        (conv.Conv, "forward"),
+        (nn.BatchNorm2d, "forward"),
+        (nn.Sequential, "forward"),
+        (nn.functional, "silu"),
+    ],
+)
+def test_edit_of_stock_code_is_honoured_before_and_after_accelerate(owner, name, device, strict, monkeypatch):
+    early, stock = pair(narrow_c2psa, device)
+    assert_agree(early, copy.deepcopy(stock), device)
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: 2 * original(*args, **kwargs)))
     for ours in (early, accelerate(copy.deepcopy(stock))):
+        ours.load_state_dict(stock.state_dict()), ours.zero_grad()
         assert_agree(ours, copy.deepcopy(stock), device)
-        assert None not in reasons(ours, "attention")
+        assert reasons(ours, "") != {None}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_with_hooks_on_its_layers_autograd_has_the_concatenations_that_pruning_libraries_look_for(name, device, strict):
+    def concatenations(node):
+        return {*[node][: node.name() == "CatBackward0"]}.union(*(visit(one) for one, _ in node.next_functions if one))
+
+    visit, counts = functools.cache(concatenations), []
+    for module in pair(BLOCKS[name][0], device):
+        for layer in module.modules():
+            if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+                layer.register_forward_hook(lambda *_: None)
+        with dispatch.switched(dispatch.Mode.CHECKING):
+            counts.append(len(visit(module(image(device)).grad_fn)))
+    assert counts[0] == counts[1] and not kernel_calls("sppf_pool")
 
 
 class Doubled(nn.Module):
@@ -262,7 +332,7 @@ def test_probe_and_first_call_leave_no_trace(device):
 
 
 @pytest.mark.parametrize("fault", ["disagreed", "failed"])
-def test_faulty_kernel_is_caught_on_the_first_batch(fault, device, monkeypatch, caplog):
+def test_faulty_kernel_is_caught_on_the_first_batch(fault, device, strict, monkeypatch, caplog):
     ours, stock = pair(narrow_c2psa, device)
     real = ops.psa_attention
 
@@ -276,6 +346,55 @@ def test_faulty_kernel_is_caught_on_the_first_batch(fault, device, monkeypatch, 
     assert len(caplog.records) == 1 and fault in caplog.text and fault in str(report(ours))
 
 
+def test_a_check_that_ran_out_of_memory_is_no_pass(device, strict, monkeypatch):
+    ours, stock = pair(lambda: block.SPPF(16, 16), device)
+    real, errors = ops.sppf_pool, [torch.cuda.OutOfMemoryError("CUDA out of memory")]
+
+    def wrong(*args):
+        if errors:
+            raise errors.pop()
+        return real(*args) + 5.0
+
+    monkeypatch.setattr(ops, "sppf_pool", wrong)
+    for cause in ("ran out of memory", "disagreed"):
+        assert_agree(ours, stock, device)
+        assert cause in reasons(ours, "pool").pop()
+
+
+@pytest.mark.parametrize("images", [5, 6])
+def test_the_kernel_is_checked_at_the_size_of_each_real_batch(images, device, monkeypatch):
+    """As when a large batch takes other tiles than two images do."""
+    monkeypatch.setattr("yolo11_fast.integration.modules.check.MOST_ELEMENTS", 0)
+    ours, stock = pair(lambda: block.Attention(16, 2), device)
+    real = ops.psa_attention
+    monkeypatch.setattr(ops, "psa_attention", lambda qkv, *args, **kwargs: real(qkv, *args, **kwargs) + (len(qkv) > 9))
+    for count in (images, 2 * images):
+        x = torch.randn(count, 16, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
+        assert_same(forward_and_backward(ours, x), forward_and_backward(stock, x))
+        assert (reasons(ours, "attention") == {None}) == (count == images)
+
+
+def test_only_what_has_run_on_kernels_is_called_accelerated(device, monkeypatch):
+    def states():
+        return {entry.state for entry in report(ours).entries}
+
+    ours = accelerate(narrow_c2psa().to(device))
+    assert states() == {"not yet"}
+    with dispatch.twins():
+        ours(image(device))
+    assert states() == {"not yet"}
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "device_obstacle", lambda _: "Triton is not installed")
+        ours(image(device))
+        assert report(ours).summary().splitlines() == [
+            "yolo11_fast: accelerated: nothing",
+            "  not accelerated: attention, norm: Triton is not installed",
+        ]
+    with dispatch.strict():
+        copy.deepcopy(ours)(image(device))
+    assert states() == {"accelerated"} and {entry.reason for entry in report(ours).entries} == {None}
+
+
 @pytest.mark.gpu
 def test_small_block_runs_stock_until_it_is_captured_and_is_checked_then(device):
     ours, stock = pair(lambda: block.Bottleneck(16, 16), device)
@@ -286,7 +405,7 @@ def test_small_block_runs_stock_until_it_is_captured_and_is_checked_then(device)
         got.square().sum().backward(), expected.square().sum().backward()
         assert_same([got, ours.cv1.conv.weight.grad], [expected, stock.cv1.conv.weight.grad])
         assert (step.reason is None) == bool(kernel_calls("batch_norm_act")) == (index >= 2)
-    assert ours._fast_plan.passed and not ours._fast_plan.failure
+        assert ({entry.reason for entry in report(ours).entries} == {None}) == (index >= 2)
 
 
 def test_activation_checkpointing(device):
@@ -308,6 +427,7 @@ def test_torch_compile_takes_a_swapped_block_whole(device, strict):
 
     ours.compile(fullgraph=True, backend=backend)
     assert_agree(ours, stock, device)
+    assert len(graphs) == 1 and {entry.state for entry in report(ours).entries} == {"accelerated"}
     assert all(f"yolo11_fast.{op}" in "".join(graphs) for op in ("batch_norm_act", "sppf_pool", "psa_attention"))
 
 
@@ -333,11 +453,22 @@ def test_copies_stay_accelerated_and_pickles_are_stock(device):
     assert str(report(ours)).startswith("nothing is accelerated")
 
 
-def test_skip_leaves_a_swap_stock():
-    module = accelerate(narrow_c2psa(), skip=["norm"])
+def test_an_edit_after_torch_compile_takes_effect(device, strict, monkeypatch):
+    ours, stock = pair(lambda: conv.Conv(16, 16), device)
+    compiled = torch.compile(ours, backend="eager")
+    assert_agree(compiled, stock, device)
+    monkeypatch.setattr(conv.Conv, "forward", lambda self, x: self.conv(x))
+    x = image(device)
+    assert_same(compiled(x), stock(x))
+
+
+def test_skip_leaves_a_swap_stock(device):
+    module = accelerate(narrow_c2psa().to(device), skip=["norm"])
     assert reasons(module, "attention") == {None} and reasons(module, "norm") == {"it is named in `skip`"}
     with pytest.raises(ValueError, match=r"skip: expected names from attention.*got 'batchnorm'"):
         accelerate(module, skip=["batchnorm"])
+    with pytest.raises(ValueError, match=r"trust: expected names from attention.*got 'Conv'"):
+        accelerate(module, trust="Conv")
     with pytest.raises(TypeError, match=r"model: expected .* got str"):
         accelerate("yolo11n.pt")
 

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from ultralytics.nn import tasks
 from ultralytics.nn.modules.head import Detect
+from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.tal import dist2bbox, make_anchors
 
 from tests.support import OLDEST, assert_same, detection_model, kernel_calls, random_batch, randomise_norms, reasons
-from yolo11_fast import accelerate, report
+from yolo11_fast import accelerate, report, restore
 from yolo11_fast.ops import dispatch
 from yolo11_fast.reference.head import Logits
 
@@ -104,6 +105,67 @@ def test_edited_loss_method_gets_stocks_logits(device):
         assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
 
 
+def test_a_loss_of_ones_own_keeps_its_arguments_and_its_way_of_making_the_criterion(device):
+    class Weighted(tasks.DetectionModel):
+        def loss(self, batch, preds=None, weight=1.0):
+            if getattr(self, "criterion", None) is None:
+                self.criterion = v8DetectionLoss(self, tal_topk=1)
+            loss, items = super().loss(batch, preds)
+            return weight * loss, items
+
+    ours, stock = pair(detection_model(model_class=Weighted).to(device))
+    batch = random_batch(device=device)
+    with dispatch.twins():
+        for _ in range(2):
+            assert_same(ours(batch, weight=3.0), stock(batch, weight=3.0), 1e-3)
+    assert dispatch.calls["detection_loss", dispatch.ASKED_FOR_TWIN]
+
+
+def test_a_criterion_may_be_any_object(device):
+    class Plain(tasks.DetectionModel):
+        def init_criterion(self):
+            return {"size": torch.norm}
+
+        def loss(self, batch):
+            self.criterion = self.init_criterion()
+            return self.criterion["size"](self.model[0](batch["img"]))
+
+    ours, stock = pair(detection_model(model_class=Plain).to(device))
+    batch = random_batch(device=device)
+    for _ in range(2):
+        assert_same(ours(batch), stock(batch))
+    assert not reasons(ours, "loss") and type(restore(ours)) is Plain
+
+
+class Reading(v8DetectionLoss):
+    strength = 0
+
+    def __call__(self, preds, batch):
+        loss, items = super().__call__(preds, batch)
+        return loss + (self.strength and preds["scores"].mean()), items
+
+
+class Peeking(tasks.DetectionModel):
+    strength = 0
+
+    def predict(self, *args, **kwargs):
+        preds = super().predict(*args, **kwargs)
+        return preds | {"scores": preds["scores"] * 2} if self.strength else preds
+
+
+@pytest.mark.skipif(OLDEST, reason="its logits have no names")
+@pytest.mark.parametrize("edited", [Reading, Peeking])
+def test_users_code_gets_stocks_logits_when_it_begins_to_look(edited, device, monkeypatch):
+    ours, stock = pair(detection_model(model_class=Peeking if edited is Peeking else tasks.DetectionModel).to(device))
+    if edited is Reading:
+        ours.criterion, stock.criterion = Reading(ours), Reading(stock)
+    batch = random_batch(device=device)
+    with dispatch.twins():
+        for strength in (0, 1):
+            monkeypatch.setattr(edited, "strength", strength)
+            assert_same(ours(batch), stock(batch), 1e-3)
+
+
 def test_neck_is_upsampled_outside_autocast_to_the_same_values(device, monkeypatch):
     ours, stock = (model.eval() for model in pair(detection_model("yolo11n.yaml").to(device)))
     real, autocast = nn.functional.interpolate, []
@@ -144,11 +206,15 @@ def test_head_passes_through_torch_compile_whole(device):
     assert_same(torch.compile(ours, fullgraph=True, backend="aot_eager")(list(maps)), stock(list(maps)))
 
 
-class SixInputs(Detect):
+class SixInputs(nn.Module):
     """As forks for visible plus infrared have it: a second pair of branches, and the decode inside `forward`."""
 
+    dynamic, shape, reg_max = False, None, 16
+
     def __init__(self, nc, ch):
-        super().__init__(nc=nc, ch=ch)
+        super().__init__()
+        plain = Detect(nc=nc, ch=ch)
+        self.nc, self.nl, self.cv2, self.cv3, self.dfl = nc, plain.nl, plain.cv2, plain.cv3, plain.dfl
         self.cv4, self.cv5, self.dfl_aux = copy.deepcopy((self.cv2, self.cv3, self.dfl))
 
     def forward(self, x):
@@ -159,16 +225,13 @@ class SixInputs(Detect):
         if self.training:
             return maps
         flat = torch.cat([level.flatten(2) for level in maps], 2)
-        anchors, strides = make_anchors(maps, self.stride)
-        boxes = (
-            dist2bbox(self.dfl(flat[:, :64].contiguous()), anchors.T, not getattr(self, "xyxy", False), dim=1)
-            * strides.T
-        )
+        self.anchors, self.strides = (grid.T for grid in make_anchors(maps, self.stride))
+        boxes = dist2bbox(self.dfl(flat[:, :64].contiguous()), self.anchors, dim=1) * self.strides
         return torch.cat((boxes, flat[:, 64:].sigmoid()), 1), maps
 
 
 def test_six_input_head_of_a_fork(device):
-    ours, stock = pair(lone_head(SixInputs).to(device), skip=["norm"])
+    ours, stock = pair(lone_head(SixInputs).to(device), skip=["norm"], trust=["decode"])
     maps = features(device) + features(device)
     for training in (False, True):
         assert_same(ours.train(training)(maps), stock.train(training)(maps))
@@ -181,8 +244,11 @@ def test_six_input_head_of_a_fork(device):
         lambda head: head.dfl.register_forward_hook(lambda _, __, distances: 2 * distances),
         lambda head: nn.init.constant_(head.dfl.conv.weight, 3),
         lambda head: setattr(head, "decode_bboxes", lambda distances, *_: distances),
+        lambda head: setattr(
+            head.dfl, "__class__", type("Wider", (type(head.dfl),), {"forward": lambda _, x: x[:, :4]})
+        ),
     ],
-    ids=["hook", "bin weights", "replaced method"],
+    ids=["hook", "bin weights", "replaced method", "another dfl"],
 )
 def test_decode_edited_after_accelerate_runs_stock(edit, device):
     ours, stock = pair(lone_head().to(device), skip=["norm"])
@@ -190,6 +256,29 @@ def test_decode_edited_after_accelerate_runs_stock(edit, device):
     ours(list(maps)), edit(ours), edit(stock)
     assert_same(ours(list(maps)), stock(list(maps)))
     assert None not in reasons(ours, "decode")
+
+
+def test_the_head_keeps_the_anchors_of_its_latest_call_and_follows_an_edit_of_them(device):
+    ours, stock = pair(lone_head().to(device), skip=["norm"])
+    for repeats in (1, 2, 1):
+        maps, bins = [level.repeat(1, 1, repeats, 1) for level in features(device)], torch.randn(2, 64, 30 * repeats)
+        for head in (ours, stock):
+            head(list(maps))
+        by_hand = (h.decode_bboxes(h.dfl(bins.to(device)), h.anchors[None]) * h.strides for h in (ours, stock))
+        assert_same(*by_hand)
+    assert kernel_calls("dfl_decode") >= 3
+    for head in (ours, stock):
+        head.anchors += 3
+    assert_same(ours(list(maps)), stock(list(maps)))
+
+
+def test_a_replaced_helper_of_the_decode_takes_effect(device, monkeypatch):
+    ours, stock = pair(lone_head().to(device), skip=["norm"])
+    maps = features(device)
+    ours(list(maps))
+    monkeypatch.setattr("ultralytics.nn.modules.head.dist2bbox", lambda *args, **kwargs: dist2bbox(*args, **kwargs) + 1)
+    assert_same(ours(list(maps)), stock(list(maps)))
+    assert "dist2bbox" in reasons(ours, "decode").pop()
 
 
 def test_edited_scores_are_left_alone():

@@ -8,9 +8,8 @@ import torch
 from ultralytics.models.yolo.detect import DetectionTrainer
 from ultralytics.utils.torch_utils import unwrap_model
 
-from tests.support import SMALL, train_arguments
+from tests.support import SMALL, causes_of, train_arguments
 from yolo11_fast.graph.pool import CudaPool
-from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.trainer import accelerated_trainer
 
 GRAPH, OPTIMIZER = "step graph", "optimizer step"
@@ -46,7 +45,7 @@ class Run:
         for event, callback in (callbacks or {}).items():
             self.trainer.add_callback(event, callback)
         self.trainer.train()
-        self.notes = notes_of(self.trainer)
+        self.notes = causes_of(self.trainer)
         self.replayed = "".join("+" if step.replayed else "-" for step in self.steps)
 
     def _record(self, trainer):
@@ -105,7 +104,7 @@ def test_warm_up_accumulation_and_a_skipped_step(counts, data, tmp_path, optimiz
     assert counts["captures"] == 2 + (optimizer == "MuSGD")
     assert ours.notes[GRAPH] is None
     assert (ours.notes[OPTIMIZER] is None) == ("SGD" in optimizer)
-    assert "_fast_local" not in vars(ours.trainer.model)
+    assert "_fast_local_step" not in vars(ours.trainer.model)
 
 
 def test_nan_recovery_updates_the_new_average_and_state(counts, data, tmp_path):
@@ -211,7 +210,7 @@ def test_a_users_optimizer_step_runs_as_written(counts, data, tmp_path):
     assert both(data, tmp_path, stock=Sparse, epochs=2)[0].replayed == "--++++++"
 
 
-def test_a_foreign_layer_that_follows_a_global_schedule_is_captured_each_epoch(counts, data, tmp_path):
+def test_a_foreign_layer_that_follows_a_global_schedule_is_captured_again_when_that_changes(counts, data, tmp_path):
     schedule = {}
 
     class Annealed(torch.nn.Module):
@@ -280,5 +279,5 @@ def test_a_steady_step_on_a_gpu_replays_and_never_waits(data, tmp_path, optimize
         trainer.train()
     finally:
         torch.cuda.set_sync_debug_mode(0)
-    assert notes_of(trainer)[GRAPH] is None
+    assert causes_of(trainer)[GRAPH] is None
     assert trainer.loss.isfinite()

@@ -13,9 +13,8 @@ from ultralytics.nn.modules import Conv
 from ultralytics.nn.tasks import PoseModel, yaml_model_load
 from ultralytics.utils.loss import v8DetectionLoss
 
-from tests.support import SMALL, assert_same, detection_model, kernel_calls, random_batch
+from tests.support import SMALL, assert_same, causes_of, detection_model, kernel_calls, random_batch
 from yolo11_fast.integration.api import accelerate, restore
-from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.training import capture_step
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.graph_safety import forbid_host_sync
@@ -45,7 +44,7 @@ def compare_steps(ours, stock, steps, make_batch=random_batch, tolerance=2e-3):
             torch.optim.SGD(stock.parameters(), lr=1e-4).step()
             ours.load_state_dict(stock.state_dict())
             ours.zero_grad(), stock.zero_grad()
-        replayed += "-" if network._fast_local.reason else "+"
+        replayed += "-" if network._fast_local_step.reason else "+"
     return replayed
 
 
@@ -54,7 +53,7 @@ def test_replays_the_real_kernels(place):
     ours, stock = pair(detection_model({"nc": 3, "backbone": layers, "head": [[[2], 1, "Detect", ["nc"]]]}), place)
     with dispatch.switched(dispatch.Mode.CHECKING):  # The blocks' own first-call checks have their tests.
         assert compare_steps(ours, stock, 4, partial(random_batch, size=(32, 32))) == "--++"
-    assert notes_of(ours) == {GRAPH: None, LOSS: None}
+    assert causes_of(ours) == {GRAPH: None, LOSS: None}
     assert all(map(kernel_calls, ("batch_norm_act", "psa_attention", "sppf_pool", "detection_loss")))
 
 
@@ -89,6 +88,14 @@ def test_a_changed_gain_or_criterion_is_followed(place):
     assert compare_steps(ours, stock, 2) == "--"
 
 
+@dispatch.twins()
+def test_replacing_code_that_a_swap_stands_in_for_drops_the_graph(place, monkeypatch):
+    ours, stock = pair(device=place)
+    assert compare_steps(ours, stock, 4) == "--++"
+    monkeypatch.setattr(nn.functional, "silu", lambda x, inplace: x.tanh())
+    assert compare_steps(ours, stock, 1) == "-"
+
+
 def test_end_to_end_weights_follow_their_schedule(place):
     ours, stock = pair(detection_model(yaml_model_load(SMALL) | {"end2end": True}), place)
     assert compare_steps(ours, stock, 4) == "--++"
@@ -108,8 +115,8 @@ def test_with_an_edited_loss_the_network_alone_is_captured(place):
     ours, _ = pair(stock, place)
     ours.criterion, stock.criterion = Edited(ours), Edited(stock)
     assert compare_steps(ours, stock, 4) == "--++"
-    assert notes_of(ours)[GRAPH] is None
-    assert notes_of(ours)[LOSS]
+    assert causes_of(ours)[GRAPH] is None
+    assert causes_of(ours)[LOSS]
 
 
 def test_a_pose_model_has_its_network_captured(place):
@@ -142,7 +149,7 @@ def test_a_fused_step_that_disagrees_with_stock_gives_way_to_stock(place, monkey
         ours(random_batch(device=place))
     ours.load_state_dict(stock.state_dict())
     assert compare_steps(ours, stock, 2, tolerance=1e-6) == "--"
-    assert "disagreed with stock" in notes_of(ours)[GRAPH]
+    assert "disagreed with stock" in causes_of(ours)[GRAPH]
     assert caplog.text.count("disagreed with stock") == 1
 
 
@@ -162,7 +169,7 @@ def test_on_a_cpu_and_for_other_models_it_says_why_not():
     ours, stock = pair()
     with dispatch.twins():
         ours(random_batch())
-    assert "NVIDIA GPU" in notes_of(ours)[GRAPH]
+    assert "NVIDIA GPU" in causes_of(ours)[GRAPH]
     with pytest.raises(TypeError, match="model: expected an accelerated Ultralytics network, got DetectionModel"):
         capture_step(stock)
 
@@ -181,7 +188,7 @@ def train_one_rank(rank, store):
         torch.manual_seed(rank)
         assert compare_steps(ours, stock, 2) == "--"
         if rank:  # This rank captures later than the other, and has no labels.
-            ours.module._fast_local.release()
+            ours.module._fast_local_step.release()
         replayed = compare_steps(
             ours, stock, 6, lambda counts, **options: random_batch((0, 0) if rank else counts, **options)
         )
@@ -194,7 +201,7 @@ def train_one_rank(rank, store):
                 )
         for _ in range(3):
             synchronised(random_batch(device="cuda"))
-        assert "SyncBatchNorm" in notes_of(synchronised)[GRAPH]
+        assert "SyncBatchNorm" in causes_of(synchronised)[GRAPH]
     distributed.destroy_process_group()
 
 

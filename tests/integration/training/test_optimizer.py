@@ -1,7 +1,5 @@
 """The fused SGD and MuSGD beside stock's, under a real GradScaler."""
 
-# ruff: noqa: F811 (tests take the imported fixtures as arguments)
-
 import copy
 import pickle
 
@@ -11,7 +9,6 @@ from torch import nn
 from ultralytics.optim import MuSGD
 from ultralytics.optim.muon import muon_update
 
-from tests.graph.conftest import counts, place  # noqa: F401
 from yolo11_fast.integration.training import muon
 from yolo11_fast.integration.training.check import fuse_optimizer
 from yolo11_fast.integration.training.optimizer import FusedStepping
@@ -70,7 +67,7 @@ def assert_near(got, expected, kind):
 @pytest.mark.parametrize(("nesterov", "unscale"), [(True, True), (False, False)])
 def test_follows_stock_through_warm_up_and_skipped_steps(place, kind, nesterov, unscale):
     ours, stock = build(kind, place, nesterov), build(kind, place, nesterov)
-    assert fuse_optimizer(ours) is None
+    assert fuse_optimizer(ours)
     assert not ours.state
     torch.testing.assert_close(weights_of(ours), weights_of(stock), rtol=0, atol=0)
     for steps in ([0, 1], [2], [3], [4, 5]):
@@ -82,8 +79,8 @@ def test_follows_stock_through_warm_up_and_skipped_steps(place, kind, nesterov, 
 
 
 @KINDS
-def test_a_step_reads_no_value(counts, kind):
-    ours, stock = build(kind, "cpu"), build(kind, "cpu")
+def test_a_step_reads_no_value(place, kind):
+    ours, stock = build(kind, place), build(kind, place)
     fuse_optimizer(ours)
     with forbid_host_sync():
         train(ours, [1])
@@ -97,7 +94,7 @@ def test_state_passes_to_and_from_stock_in_another_memory_format(place, kind, sa
     saver = build(kind, place, memory_format=torch.contiguous_format)
     ours, stock = build(kind, place), build(kind, place)
     for optimizer in (ours, saver) if saver_is_ours else (ours,):
-        assert fuse_optimizer(optimizer) is None
+        assert fuse_optimizer(optimizer)
     train(saver, [1, 2])
     for optimizer in (ours, stock):
         train(optimizer, [0])
@@ -122,24 +119,24 @@ def test_hooks_and_unusual_options_get_the_stock_step(place, kind):
 
 def test_other_and_edited_optimizers_are_left_alone(place, monkeypatch):
     weight = nn.Parameter(torch.ones(1, device=place))
-    assert "already" in fuse_optimizer(torch.optim.AdamW([weight], fused=True))
-    assert "this is RMSprop" in fuse_optimizer(torch.optim.RMSprop([weight]))
-    assert "this is Mine" in fuse_optimizer(type("Mine", (torch.optim.SGD,), {})([weight], momentum=0.9))
+    assert "already" in fuse_optimizer(torch.optim.AdamW([weight], fused=True)).cause
+    assert "this is RMSprop" in fuse_optimizer(torch.optim.RMSprop([weight])).cause
+    assert "this is Mine" in fuse_optimizer(type("Mine", (torch.optim.SGD,), {})([weight], momentum=0.9)).cause
     monkeypatch.setattr(
         "ultralytics.optim.muon.muon_update",
         lambda *args, **kwargs: [1.5 * update for update in muon_update(*args, **kwargs)],
     )
     edited = build(MuSGD, place)
-    assert "disagreed with MuSGD in its updated weights" in fuse_optimizer(edited)
+    assert "disagreed with MuSGD in its updated weights" in fuse_optimizer(edited).cause
     assert not isinstance(edited, FusedStepping)
 
 
-def test_a_stale_muon_graph_is_caught(counts, monkeypatch):
+def test_a_stale_muon_graph_is_caught(place, counts, monkeypatch):
     from yolo11_fast.graph.arguments import StaticArguments
 
     load = StaticArguments.load
     monkeypatch.setattr(StaticArguments, "load", lambda *args: counts["captures"] or load(*args))
-    assert "disagreed" in fuse_optimizer(build(MuSGD, "cpu"))
+    assert "disagreed" in fuse_optimizer(build(MuSGD, place)).cause
 
 
 @pytest.mark.parametrize("most_padding", [0, 500, muon.MOST_PADDING])

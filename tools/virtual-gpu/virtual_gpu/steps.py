@@ -7,6 +7,7 @@ shapes depend on values.
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -134,14 +135,15 @@ def accelerated(network: Any, batch: Batch) -> Step:
     small["img"].uniform_()
     _whole_step(network, small)  # Computed in full, for the swaps that check themselves on their first batch.
     print(yolo11_fast.report(network))
-    with launches.skipping(), dispatch.graphed():
+    unchecked = partial(dispatch.switched, dispatch.Mode.CHECKING)  # Skipped launches would fail a block's check.
+    with launches.skipping(), dispatch.graphed(), unchecked():
         saved_bytes = [_whole_step(network, batch) for _ in range(2)][-1]
     yolo11_fast.capture_step(network)
     replaying_steps = 0
     for _ in range(MOST_STEPS_BEFORE_REPLAY):
         log: launches.Log = []
         stats.reset()
-        with launches.logging(log), launches.skipping():
+        with launches.logging(log), launches.skipping(), unchecked():
             _whole_step(network, batch)
         replaying_steps += bool(stats.replays)
         if replaying_steps == 2:  # The first one also checks the graphs.

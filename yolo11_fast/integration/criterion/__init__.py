@@ -5,31 +5,36 @@ from typing import Any
 
 import torch
 
-from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap
+from yolo11_fast.guard.verdict import NOT_RUN, unless, unsupported
+from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, ListSwap
 from yolo11_fast.integration.criterion.check import tried
+from yolo11_fast.integration.criterion.entry import LOGITS_ENTRY
 from yolo11_fast.integration.criterion.forms import assigners_of, read_settings
 from yolo11_fast.integration.criterion.pair import WEIGHTS, PairSwap, WeightedPairSwap, plain_sum_fault
 from yolo11_fast.integration.criterion.parts import attached, branch_losses, fingerprint, values_of
 from yolo11_fast.integration.notes import forget_notes, note
+from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import obstacle_on, runs_as_stock, swap_out
 from yolo11_fast.ops.label_flag import LabelFlag
 
 UNKNOWN = "it is not built like YOLO11's loss"
 
 
-def accelerate_criterion(criterion: Any, *, decode: bool = True, loss: bool = True) -> None:
+def accelerate_criterion(criterion: Any, plan: Plan) -> None:
     """Swap in, in place, what a probe shows to be the same, and note why the rest stays stock."""
     branches = branch_losses(criterion)
     if not branches or not callable(criterion):
-        note(criterion, LOSS_PART, UNKNOWN)
+        note(criterion, LOSS_PART, unsupported(UNKNOWN))
         return
     for branch in branches.values():
-        BranchSwap.install(branch, decode=decode, loss=loss)
-        note(branch, LOSS_PART, obstacle := branch.loss_obstacle())
-        note(branch, DECODE_PART, obstacle and branch.decode_obstacle())
+        BranchSwap.install(branch, decode="decode" not in plan.skip, loss="loss" not in plan.skip)
+        note(branch, LOSS_PART, unless(obstacle := branch.loss_obstacle()) and NOT_RUN)
+        if obstacle:
+            note(branch, DECODE_PART, unless(branch.decode_obstacle()) and NOT_RUN)
     if not isinstance(criterion, BranchSwap):
         PairSwap.install(criterion)
         criterion.gather_notes()
+    vars(criterion)["_fast_plan"] = plan
     _plain_obstacle(criterion)  # Its probe belongs here, not in the first step.
 
 
@@ -40,8 +45,11 @@ def restore_criterion(criterion: Any) -> None:
 
 
 def takes_levels(criterion: Any) -> bool:
-    """Whether the criterion also takes the head's logits level by level, with nothing concatenated."""
-    return not runs_as_stock() and not _plain_obstacle(criterion)
+    """Whether the head's logits may come level by level: only known code would see them on their way to ours."""
+    if runs_as_stock() or _plain_obstacle(criterion):
+        return False
+    owners = {criterion, *branch_losses(criterion).values()}
+    return all(isinstance(owner, ListSwap) or criterion._fast_plan.recognise(LOGITS_ENTRY, owner) for owner in owners)
 
 
 def capture_obstacle(criterion: Any) -> str | None:
@@ -81,7 +89,7 @@ def poll_label_errors(criterion: Any) -> None:
 
 
 def _flags(criterion: Any) -> Iterator[LabelFlag]:
-    return filter(None, (vars(branch).get("_fast_local") for branch in branch_losses(criterion).values()))
+    return filter(None, (vars(branch).get("_fast_local_flag") for branch in branch_losses(criterion).values()))
 
 
 def _whole_obstacle(criterion: Any) -> str | None:

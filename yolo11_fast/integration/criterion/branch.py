@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yolo11_fast.guard.verdict import NOT_RUN, ran, unless, unsupported
 from yolo11_fast.integration.criterion import first_batch
 from yolo11_fast.integration.criterion.check import probe_decode, probe_loss
 from yolo11_fast.integration.criterion.forms import (
@@ -23,10 +24,9 @@ from yolo11_fast.integration.criterion.forms import (
     with_rows,
 )
 from yolo11_fast.integration.criterion.parts import attached, fingerprint
-from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.modules.logits import concatenated
-from yolo11_fast.integration.notes import note
-from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in, swaps_take
+from yolo11_fast.integration.notes import note, notes_of
+from yolo11_fast.integration.swap import StockClass, Swap, runs_as_stock, swap_in, swaps_take
 from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.detection_loss import check_settings
 from yolo11_fast.ops.label_flag import LabelFlag
@@ -38,7 +38,7 @@ MAX_PROBES = 10
 
 
 @dataclass
-class Verdict:
+class Standing:
     """What is known of one swap of one criterion: that of its loss, or of its decode."""
 
     refusal: str | None = None  # It lasts.
@@ -65,10 +65,9 @@ class Verdict:
         return not self.refusal
 
 
-class BranchSwap(Swap, StockModule):
-    """`_fast_local` is the `LabelFlag`."""
-
+class BranchSwap(Swap, StockClass):
     _fast_form: Form | None
+    _fast_local_flag: LabelFlag | None = None
 
     @staticmethod
     def install(criterion: Any, *, decode: bool, loss: bool) -> None:
@@ -77,8 +76,8 @@ class BranchSwap(Swap, StockModule):
             vars(criterion).update(
                 _fast_wanted=(decode, loss),
                 _fast_form=None,
-                _fast_loss=Verdict(None if loss else SKIPPED),
-                _fast_decode=Verdict(None if decode else SKIPPED),
+                _fast_loss=Standing(None if loss else SKIPPED),
+                _fast_decode=Standing(None if decode else SKIPPED),
             )
 
     def loss_obstacle(self) -> str | None:
@@ -117,19 +116,21 @@ class BranchSwap(Swap, StockModule):
         before = self._fast_form
         obstacle, form = self.loss_obstacle(), self._fast_form
         if obstacle or form is None or (method == LOSS and not self.is_whole()):
-            note(self, LOSS_PART, obstacle, loud=before is not None)
+            note(self, LOSS_PART, unless(obstacle) and notes_of(self).get(LOSS_PART, NOT_RUN), loud=before is not None)
             return None
         if (branches := read_logits(self, form, preds)) is None:
-            note(self, LOSS_PART, "it was given logits in a form that the probe has not seen")
+            note(self, LOSS_PART, unsupported("it was given logits in a form that the probe has not seen"))
             return None
         if not swaps_take(logits := branches[0].tensors[0]):
+            note(self, LOSS_PART, unless(dispatch.obstacle(logits)) and NOT_RUN)
             return None
         passes = self._fast_loss.passes(logits, lambda: first_batch.check_loss(self, form, preds, branches[0], batch))
-        note(self, LOSS_PART, self._fast_loss.refusal, loud=True)
         if not passes:
+            note(self, LOSS_PART, unless(self._fast_loss.refusal), loud=True)
             return None
         result, label_errors = fused_loss(self, form, method, branches, batch)
-        flag = self.__dict__["_fast_local"] = LabelFlag.noting(self.__dict__.get("_fast_local"), label_errors)
+        note(self, LOSS_PART, ran("detection_loss"))
+        flag = self._fast_local_flag = LabelFlag.noting(self._fast_local_flag, label_errors)
         flag.poll()
         return result
 
@@ -145,8 +146,9 @@ class BranchSwap(Swap, StockModule):
         if not (inputs and swaps_take(inputs[0])) or self.decode_obstacle():
             return None
         passes = self._fast_decode.passes(inputs[0], lambda: first_batch.check_decode(self, anchors, inputs))
-        note(self, DECODE_PART, self._fast_decode.refusal, loud=True)
-        return fused_decode(self, anchors, *inputs) if passes else None
+        boxes = fused_decode(self, anchors, *inputs) if passes else None
+        note(self, DECODE_PART, unless(self._fast_decode.refusal) and ran("dfl_decode"), loud=not passes)
+        return boxes
 
     def bbox_decode(self, *args: Any, **kwargs: Any) -> Tensor:
         # The compiler fuses stock's decode with what follows it.

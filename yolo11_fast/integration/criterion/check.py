@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yolo11_fast.guard.isolate import CPU, on_cpu_twins
 from yolo11_fast.integration.criterion.forms import (
     CALL,
     LOSS,
@@ -23,12 +24,10 @@ from yolo11_fast.integration.criterion.forms import (
     read_logits,
 )
 from yolo11_fast.integration.criterion.parts import fingerprint, replica_of
-from yolo11_fast.integration.criterion.side_by_side import disagreement, on_trial
+from yolo11_fast.integration.criterion.side_by_side import disagreement
 from yolo11_fast.integration.modules.logits import concatenated
-from yolo11_fast.ops import dispatch
 from yolo11_fast.reference.head import Logits
 
-CPU = torch.device("cpu")
 IMAGES = 4
 # Image, class, centre, size. Image 0 has nested and nearly equal boxes, 1 is empty, 2 has boxes beyond the last bin's
 # reach, and 3 has boxes smaller than a cell. None touches the first anchors, where stock's ties at zero fall anyhow.
@@ -75,7 +74,7 @@ def probe_logits(criterion: Any, form: Form, seed: int = 0) -> Any:
 def tried(trial: Callable[[], str | None]) -> str | None:
     """The reason that a trial on the CPU gives, or that it raised."""
     try:
-        with on_trial(CPU), dispatch.twins(), dispatch.switched(dispatch.Mode.STOCK, False), CPU:
+        with on_cpu_twins():
             return trial()
     except (
         Exception

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from yolo11_fast.guard.compare import LOSS_ON_DEVICE
+from yolo11_fast.guard.isolate import noise_like
 from yolo11_fast.integration.criterion.check import IMAGES, decode_disagreement, probe_batch
 from yolo11_fast.integration.criterion.forms import (
     CALL,
@@ -21,7 +23,6 @@ from yolo11_fast.integration.criterion.forms import (
 from yolo11_fast.integration.criterion.parts import replica_of
 from yolo11_fast.integration.criterion.side_by_side import disagreement, on_trial
 from yolo11_fast.integration.modules.logits import concatenated
-from yolo11_fast.integration.modules.replica import noise_like
 from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.levels import HeadLogits
 from yolo11_fast.reference.detection_loss.arguments import Labels
@@ -30,7 +31,6 @@ from yolo11_fast.reference.detection_loss.arguments import Labels
 MAX_TRIPLES = 2**22
 # An untrained head ties many anchors, and a tie may fall either way. Noise breaks ties, and a fault outlasts it.
 NOISE = (0.0, 0.5, 1.0)
-TOLERANCE = 1e-3
 
 
 def _checked(device: torch.device, trial: Callable[[], str | None]) -> str | None:
@@ -89,13 +89,13 @@ def check_loss(criterion: Any, form: Form, preds: Any, logits: HeadLogits, batch
 
         for noise in NOISE:
             inputs = tree_map_only(Tensor, partial(_sample, noise=noise), preds)
-            if not disagreement(stock, fused, inputs, TOLERANCE):
+            if not disagreement(stock, fused, inputs, LOSS_ON_DEVICE):
                 return None
         # No noise breaks ties at an alignment of zero, and they decide which anchors count as contested. The twin
         # breaks them as the kernel does, and a lone label contests nothing.
         alone = with_rows(labels, torch.tensor([0]))
-        return disagreement(twin, fused, inputs, TOLERANCE) or disagreement(
-            partial(stock, labels=alone), partial(fused, labels=alone), inputs, TOLERANCE
+        return disagreement(twin, fused, inputs, LOSS_ON_DEVICE) or disagreement(
+            partial(stock, labels=alone), partial(fused, labels=alone), inputs, LOSS_ON_DEVICE
         )
 
     return _checked(device, trial)

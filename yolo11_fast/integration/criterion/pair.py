@@ -4,20 +4,20 @@ from typing import Any
 
 import torch
 
-from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, Verdict
+from yolo11_fast.guard.verdict import Kind
+from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, Standing
 from yolo11_fast.integration.criterion.check import CPU, probe_batch, probe_logits
 from yolo11_fast.integration.criterion.parts import branch_losses, fingerprint, replica_of, values_of
 from yolo11_fast.integration.criterion.side_by_side import disagreement
-from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.modules.logits import concatenated
 from yolo11_fast.integration.notes import note, notes_of
-from yolo11_fast.integration.swap import Swap, runs_as_stock, swap_in
+from yolo11_fast.integration.swap import StockClass, Swap, runs_as_stock, swap_in
 from yolo11_fast.ops.dispatch import is_capturing
 
 WEIGHTS = ("o2m", "o2o")
 
 
-class PairSwap(Swap, StockModule):
+class PairSwap(Swap, StockClass):
     @staticmethod
     def install(criterion: Any) -> None:
         weighted = all(hasattr(criterion, name) for name in (*WEIGHTS, "update"))
@@ -31,12 +31,15 @@ class PairSwap(Swap, StockModule):
 
     def gather_notes(self) -> None:
         for part in (LOSS_PART, DECODE_PART):
-            reasons = [notes_of(loss).get(part) for loss in branch_losses(self).values()]
-            note(self, part, next(filter(None, reasons), None))
+            if verdicts := [notes_of(loss)[part] for loss in branch_losses(self).values() if part in notes_of(loss)]:
+                note(self, part, min(verdicts, key=lambda verdict: (bool(verdict), verdict.kind is Kind.UNCHECKED)))
 
 
 class WeightedPairSwap(PairSwap):
-    """Its branch weights change with the epoch, so a graph reads them from the tensors in `_fast_local`."""
+    """Its branch weights change with the epoch, so a graph reads them from tensors."""
+
+    _fast_unwatched = WEIGHTS
+    _fast_local_weights: tuple[list[float], dict[str, torch.Tensor]] | None = None  # As last sent, and where to.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or runs_as_stock() or not (tensors := self.send_weights()):
@@ -59,14 +62,14 @@ class WeightedPairSwap(PairSwap):
         if not self.__dict__.get("_fast_plain") or not all(isinstance(number, int | float) for number in numbers):
             return {}
         device = torch.device(next(iter(branch_losses(self).values())).device)
-        sent, tensors = self.__dict__.get("_fast_local", (None, None))
+        sent, tensors = self._fast_local_weights or (None, None)
         if tensors is None:
             with torch.inference_mode(False):
                 tensors = {name: torch.empty((), dtype=torch.float32, device=device) for name in WEIGHTS}
         if sent is None or (sent != numbers and not is_capturing(device)):
             for tensor, number in zip(tensors.values(), numbers, strict=True):
                 tensor.fill_(number)
-            self.__dict__["_fast_local"] = numbers, tensors
+            self._fast_local_weights = numbers, tensors
         return tensors
 
 
@@ -76,7 +79,7 @@ def plain_sum_fault(criterion: Any) -> str | None:
     for seed, (name, original) in enumerate(branch_losses(criterion).items()):
         branch, form = branch_losses(fused)[name], original._fast_form
         BranchSwap.install(branch, decode=False, loss=True)
-        known = Verdict(probed=fingerprint(branch), checked={(CPU, torch.float32)})
+        known = Standing(probed=fingerprint(branch), checked={(CPU, torch.float32)})
         vars(branch).update(_fast_form=form, _fast_loss=known)
         logits[name] = probe_logits(branch, form, seed)
         if max(form.branch_counts) > 1:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolo11_fast.integration.modules.replica import replicate
+from yolo11_fast.guard.isolate import replicate
 from yolo11_fast.integration.swap import OURS, swap_out
 from yolo11_fast.wiring.attachments import attachment
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from yolo11_fast.integration.modules.replica import noise_like, unnoticed
+from yolo11_fast.guard.compare import LOSS_ON_CPU
+from yolo11_fast.guard.isolate import noise_like, private_draws, without_trace
 from yolo11_fast.integration.swap import as_stock
 
 
 @contextmanager
 def on_trial(device: torch.device) -> Iterator[None]:
-    with unnoticed(device), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    with without_trace(device), private_draws():
         yield
 
 
@@ -30,7 +31,7 @@ def _observe(call: Callable[[Any], Any], inputs: Any) -> tuple[Any, dict[str, li
 
 
 def disagreement(
-    stock: Callable[[Any], Any], fused: Callable[[Any], Any], inputs: Any, tolerance: float = 1e-4
+    stock: Callable[[Any], Any], fused: Callable[[Any], Any], inputs: Any, tolerance: float = LOSS_ON_CPU
 ) -> str | None:
     """What differs when both are called on the tree `inputs`, or None. Stock gets them in fp32."""
     with as_stock():

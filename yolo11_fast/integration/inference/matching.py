@@ -12,7 +12,7 @@ from ultralytics.models.yolo.detect import DetectionValidator
 from ultralytics.utils.ops import xywh2xyxy
 
 from yolo11_fast import ops
-from yolo11_fast.integration.inference.owner import local_state
+from yolo11_fast.guard.verdict import AGREES, Verdict, differs, ran, unless, unsupported
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import obstacle_on, runs_as_stock, stock_class
 from yolo11_fast.ops import dispatch
@@ -21,7 +21,6 @@ Predictions = list[dict[str, Tensor]]
 Batch = dict[str, Any]
 
 PART = "matching"
-NOT_REACHED = "no batch has reached DetectionValidator.update_metrics"
 FIELDS = ("cls", "bboxes", "conf", "extra")
 # What stock's `update_metrics` calls. Another version of any of them may score differently or expect device tensors.
 STEPS = (
@@ -42,9 +41,13 @@ def matched_if_possible(validator: Any, preds: Predictions, batch: Batch) -> tup
     """The arguments for stock's `update_metrics`: these, or host copies that carry the matches."""
     if runs_as_stock():
         return preds, batch
-    reason = _obstacle(validator, preds, batch)
-    note(validator, PART, reason)
-    return (preds, batch) if reason else _matched_on_host(validator, preds, batch)
+    verdict = unless(_obstacle(validator, preds, batch))
+    if verdict and validator._fast_local_matching is None:
+        validator._fast_local_matching = _check_first_batch(validator, preds, batch)
+    verdict = verdict and validator._fast_local_matching
+    arguments = _matched_on_host(validator, preds, batch) if verdict else (preds, batch)
+    note(validator, PART, verdict and ran("match_detections"))
+    return arguments
 
 
 def _obstacle(validator: Any, preds: Predictions, batch: Batch) -> str | None:
@@ -57,10 +60,7 @@ def _obstacle(validator: Any, preds: Predictions, batch: Batch) -> str | None:
         return "visualize draws each image's matches from device tensors"
     if not preds or any(pred.keys() != set(FIELDS) for pred in preds):
         return "postprocess returns other fields than stock's"
-    state = local_state(validator)
-    if PART not in state:
-        state[PART] = _first_batch_failure(validator, preds, batch)
-    return state[PART]
+    return None
 
 
 def _matched_on_host(validator: Any, preds: Predictions, batch: Batch) -> tuple[Predictions, Batch]:
@@ -124,15 +124,14 @@ def _disagreement(validator: Any, preds: Predictions, batch: Batch, *, kernel: b
     return None if same else "the statistics differ"
 
 
-def _first_batch_failure(validator: Any, preds: Predictions, batch: Batch) -> str | None:
+def _check_first_batch(validator: Any, preds: Predictions, batch: Batch) -> Verdict:
     """The twin tells an edited validator, which is no fault, from a kernel that is wrong on this device."""
     for sample in (_probe(batch["img"].device), (preds[:CHECKED_IMAGES], batch)):
         if found := _disagreement(validator, *sample, kernel=True):
             if _disagreement(validator, *sample, kernel=False):
-                return f"this validator matches by other rules ({found})"
-            note(validator, PART, failure := f"it failed its check on this device ({found})", loud=True)
-            return failure
-    return None
+                return unsupported(f"this validator matches by other rules ({found})")
+            return differs(f"it failed its check on this device ({found})")
+    return AGREES
 
 
 def _probe(device: torch.device) -> tuple[Predictions, Batch]:

@@ -15,15 +15,14 @@ from torch.utils._pytree import tree_leaves
 from ultralytics.nn.autobackend import AutoBackend
 
 from yolo11_fast.graph import ReplayedFunction
-from yolo11_fast.integration.inference.owner import local_state
+from yolo11_fast.guard.compare import REPLAY
+from yolo11_fast.guard.verdict import unless, unsupported
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import Swap, obstacle_on, runs_as_stock, swap_in, swap_out
 from yolo11_fast.ops import dispatch
 
 PART = "inference graph"
-NOT_ASKED_FOR = "it was not asked for"
-# A replay runs the same kernels as the call that it is compared with, unless cuDNN picks another algorithm.
-REPLAY_TOLERANCE = 1e-2
+NOT_ASKED_FOR = unsupported("it was not asked for")
 
 # Ultralytics' timers wait for the whole device, which CUDA forbids while any thread captures.
 _inferring_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -57,25 +56,26 @@ def replay_network(owner: Any, model: Any, *, wanted: bool, patience: int) -> No
     if not wanted:
         note(owner, PART, NOT_ASKED_FOR)
     elif owner.args.compile:
-        note(owner, PART, "the network is compiled")
+        note(owner, PART, unsupported("the network is compiled"))
     elif not isinstance(model, AutoBackend) or model.format != "pt":
-        note(owner, PART, "the network is not a PyTorch one behind Ultralytics' backend")
+        note(owner, PART, unsupported("the network is not a PyTorch one behind Ultralytics' backend"))
     else:
         network, device = model.model, torch.device(model.device)
         function = ReplayedFunction(copy.copy(model.backend).forward, module=network, patience=patience)
         # Stock leaves the network NCHW on CUDA, where cuDNN then transposes around each convolution on tensor cores.
         tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= (7 if model.fp16 else 8)
         replay = _Replay(weakref.ref(owner), network, function, tensor_cores and owner.args.channels_last is None)
-        local_state(swap_in(backend, _ReplayedBackend))[PART] = replay
-        note(owner, PART, obstacle_on(device) or function.reason)
+        vars(swap_in(backend, _ReplayedBackend)).update(_fast_local_replay=replay)
+        note(owner, PART, unless(obstacle_on(device) or function.reason))
 
 
 class _ReplayedBackend(Swap):
     model: nn.Module
+    _fast_local_replay: _Replay | None = None
 
     def forward(self, im: Tensor, augment: bool = False, embed: Any = None, **kwargs: Any) -> Any:
         eager = super().forward  # type: ignore[misc]
-        replay = local_state(self).get(PART)
+        replay = self._fast_local_replay
         if replay is None or runs_as_stock() or not isinstance(owner := replay.owner(), Swap):
             return eager(im, augment, embed, **kwargs)
         reason: str | None
@@ -92,7 +92,7 @@ class _ReplayedBackend(Swap):
             if not reason:
                 result = _first_call_in_channels_last(replay, im) if replay.wants_channels_last else replay.function(im)
         if reason:
-            note(owner, PART, reason)
+            note(owner, PART, unsupported(reason))
             return eager(im, augment, embed, **kwargs)
 
         if replay.function.reason is None and not replay.checked:
@@ -102,7 +102,7 @@ class _ReplayedBackend(Swap):
             if not _close(result, expected):
                 replay.failure, result = "its first replay disagreed with the network", expected
                 replay.function.release()
-        note(owner, PART, replay.failure or replay.function.reason, loud=bool(replay.failure))
+        note(owner, PART, unless(replay.failure or replay.function.reason), loud=bool(replay.failure))
         return result
 
 
@@ -122,7 +122,7 @@ def _first_call_in_channels_last(replay: _Replay, im: Tensor) -> Any:
 
 def _close(result: Any, expected: Any) -> bool:
     return all(
-        torch.allclose(ours, theirs, REPLAY_TOLERANCE, REPLAY_TOLERANCE, equal_nan=True)
+        torch.allclose(ours, theirs, REPLAY, REPLAY, equal_nan=True)
         for ours, theirs in zip(tree_leaves(result), tree_leaves(expected), strict=True)
         if isinstance(ours, Tensor)
     )

@@ -13,13 +13,12 @@ from torch import Tensor
 from ultralytics.models.yolo.detect import predict
 
 from yolo11_fast import ops
-from yolo11_fast.integration.inference.owner import local_state
+from yolo11_fast.guard.verdict import Kind, Verdict, differs, ran, unless, unsupported
 from yolo11_fast.integration.notes import note
-from yolo11_fast.integration.swap import obstacle_on, runs_as_stock
+from yolo11_fast.integration.swap import obstacle_on, runs_as_stock, with_globals
 from yolo11_fast.ops import dispatch
 
 PART = "NMS"
-NOT_REACHED = "no batch has reached Ultralytics' NMS"
 # One program works through an image's candidates × kept boxes, where stock spreads an image over the whole GPU. By a
 # model of both, stock draws level at this `max_det` for each image in the batch.
 MOST_DETECTIONS_PER_IMAGE_IN_BATCH = 1000
@@ -39,9 +38,11 @@ _DEFAULTS = _defaults_of(ops.non_max_suppression)
 
 
 @dataclass
-class _Verdict:
+class Standing:
+    """Whether ours may stand in for this NMS function."""
+
     stock: Callable[..., Any]
-    failure: str | None
+    verdict: Verdict
 
 
 def stock_non_max_suppression(prediction: Tensor, **arguments: Any) -> list[Tensor]:
@@ -52,17 +53,13 @@ def stock_non_max_suppression(prediction: Tensor, **arguments: Any) -> list[Tens
 
 
 def with_fast_nms(postprocess: MethodType) -> Callable[..., Any]:
-    """The same code with a private copy of its globals, so that nothing changes for any other caller."""
     owner, function = postprocess.__self__, postprocess.__func__
     module: Any = getattr(function, "__globals__", {}).get("nms")
     if not isinstance(function, FunctionType) or not hasattr(module, "non_max_suppression"):
-        note(owner, PART, "postprocess has been edited")
+        note(owner, PART, unsupported("postprocess has been edited"))
         return postprocess
     names = vars(module) | {"non_max_suppression": partial(_suppress, owner, module.non_max_suppression)}
-    scope = function.__globals__ | {"nms": SimpleNamespace(**names)}
-    rebound = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-    rebound.__kwdefaults__ = function.__kwdefaults__
-    return MethodType(rebound, owner)
+    return MethodType(with_globals(function, nms=SimpleNamespace(**names)), owner)
 
 
 def _suppress(owner: object, stock: Callable[..., Any], prediction: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,23 +68,22 @@ def _suppress(owner: object, stock: Callable[..., Any], prediction: Any, *args: 
         return run_stock()
     if isinstance(prediction, (list, tuple)):
         prediction = prediction[0]
-    if reason := _input_obstacle(prediction) or _verdict_of(owner, stock).failure:
-        note(owner, PART, reason)
+    if not (verdict := unless(_input_obstacle(prediction)) and _standing(owner, stock).verdict):
+        note(owner, PART, verdict)
         return run_stock()
 
     arguments = _DEFAULTS | dict(zip(_DEFAULTS, (prediction, *args), strict=False)) | kwargs
     if prediction.shape[-1] == 6:  # Exports with NMS inside say so in no other way.
         arguments["end2end"] = True
-    reason = _argument_obstacle(arguments)
-    note(owner, PART, reason)
-    if reason:
+    if reason := _argument_obstacle(arguments):
+        note(owner, PART, unsupported(reason))
         return run_stock()
 
-    result, failure = _checked(arguments)
-    if failure:
+    result, verdict = _checked(arguments)
+    if verdict.kind is Kind.DIFFERS:
         result = run_stock()  # First, so that bad arguments raise stock's error and are not taken for our failure.
-        _verdict_of(owner, stock).failure = failure
-        note(owner, PART, failure, loud=True)
+        _standing(owner, stock).verdict = verdict
+    note(owner, PART, verdict)
     return result
 
 
@@ -110,11 +106,11 @@ def _argument_obstacle(arguments: dict[str, Any]) -> str | None:
     return None
 
 
-def _verdict_of(owner: object, stock: Callable[..., Any]) -> _Verdict:
-    state = local_state(owner)
-    if PART not in state or state[PART].stock is not stock:
-        state[PART] = _Verdict(stock, None if _agrees_on_probes(stock) else "non_max_suppression has been edited")
-    return state[PART]
+def _standing(owner: Any, stock: Callable[..., Any]) -> Standing:
+    if owner._fast_local_nms is None or owner._fast_local_nms.stock is not stock:
+        edited = None if _agrees_on_probes(stock) else "non_max_suppression has been edited"
+        owner._fast_local_nms = Standing(stock, unless(edited))
+    return owner._fast_local_nms
 
 
 def _same(first: list[Tensor], second: list[Tensor]) -> bool:
@@ -123,8 +119,8 @@ def _same(first: list[Tensor], second: list[Tensor]) -> bool:
     )
 
 
-def _checked(arguments: dict[str, Any]) -> tuple[Any, str | None]:
-    """Our result, and why it cannot be used, if so. The oracle is the twin, as stock's class offset rounds boxes."""
+def _checked(arguments: dict[str, Any]) -> tuple[Any, Verdict]:
+    """Our result, and whether it can be used. The oracle is the twin, as stock's class offset rounds boxes."""
     prediction = arguments["prediction"]
     passed = passed_checks[prediction.device]
     try:
@@ -132,9 +128,10 @@ def _checked(arguments: dict[str, Any]) -> tuple[Any, str | None]:
     except Exception as error:
         if passed or isinstance(error, torch.OutOfMemoryError):
             raise
-        return None, f"its first call failed ({type(error).__name__}: {error})"
+        return None, differs(f"its first call failed ({type(error).__name__}: {error})")
+    verdict = ran("non_max_suppression")
     if True in passed:
-        return result, None
+        return result, verdict
     rows = result[0] if arguments["return_idxs"] else result
     fullest = max(range(len(rows)), key=lambda image: rows[image].shape[0])
     if (found := bool(rows[fullest].shape[0])) not in passed:
@@ -143,9 +140,9 @@ def _checked(arguments: dict[str, Any]) -> tuple[Any, str | None]:
         with dispatch.twins():
             expected = ops.non_max_suppression(**sample)
         if not _same([rows[fullest][:CHECKED_ROWS]], expected):
-            return None, "its kernel disagreed with PyTorch on this device"
+            return None, differs("its kernel disagreed with PyTorch on this device")
         passed.add(found)
-    return result, None
+    return result, verdict
 
 
 @cache

@@ -11,17 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yolo11_fast.guard.compare import CLOSE_LEVELS, CLOSE_PIXELS, MOST_FAR_SHARE
+from yolo11_fast.guard.isolate import private_draws
 from yolo11_fast.integration.loader.draws import Drawer, Window
 from yolo11_fast.integration.loader.recipes import batch_size_in_pixels, build_recipes
 from yolo11_fast.integration.loader.settings import UnsupportedError, has_polygons, read_settings, stages_of
-from yolo11_fast.integration.loader.stand_in import draws_at_random, has_drawn_like, seeded, stand_in
+from yolo11_fast.integration.loader.stand_in import draws_at_random, has_drawn_like, stand_in
 from yolo11_fast.reference.render_batch import render_batch
 
 BATCH_KEYS = {"img", "batch_idx", "cls", "bboxes", "im_file", "ori_shape", "resized_shape", "ratio_pad"}
-# OpenCV's builds round a warp and HSV each in their own way, and a hue that tips moves a pixel by several levels.
-# On the probe's images, OpenCV 4.10 puts under 2% of the values further off than this; a cubic warp puts 13%.
-CLOSE_LEVELS, MOST_FAR_SHARE = 4, 0.05
-CLOSE_PIXELS = 0.05
 # Width, height, number of labels, and how far past the image they spread. Few labels leave cutmix room; many, of
 # which the frame cuts some under any warp, try the thresholds of the filter.
 _SCENES = ((1, 0.75, 1, -0.3), (0.6, 1, 0, 0), (1, 1, 2, -0.3), (1, 0.9, 300, 0.25), (0.8, 1, 1, -0.3))
@@ -93,9 +91,9 @@ def both_batches(
     pool = torch.from_numpy(np.concatenate([image.ravel() for image in images])).to(device)
     tiles, layers, finishes = (ours.pop(name).to(device) for name in ("tiles", "layers", "finishes"))
     ours["img"] = render_batch(pool, tiles, layers, finishes, (settings.channels, size[1], size[0]), torch.uint8).cpu()
-    with seeded(seed, draws.seed):
+    with private_draws(seed, draws.seed) as stock_draws:
         stock = dataset.collate_fn([dataset[lead] for lead in leads])
-        return ours, stock, has_drawn_like(drawer.stream, random)
+        return ours, stock, has_drawn_like(stock_draws, drawer.stream, random)
 
 
 def _with_made_up_images(dataset: Any, label_scale: float) -> Any:

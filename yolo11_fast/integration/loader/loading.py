@@ -11,10 +11,11 @@ from ultralytics.data.build import InfiniteDataLoader
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.models.yolo.detect import DetectionTrainer
 
+from yolo11_fast.guard.verdict import NOT_RUN, Kind, ran, unsupported, warn
 from yolo11_fast.integration.loader.loader import DeviceLoader, RenderedBatch
 from yolo11_fast.integration.loader.settings import UnsupportedError
 from yolo11_fast.integration.loader.stand_in import draws_at_random
-from yolo11_fast.integration.notes import logger, note, notes_of
+from yolo11_fast.integration.notes import note, notes_of
 
 if TYPE_CHECKING:
     from ultralytics.models.yolo.detect import DetectionTrainer as _Trainer
@@ -57,13 +58,13 @@ class DeviceLoading(_Trainer):
             ours = DeviceLoader(loader, self.device, step_growth=self._step_growth())
             self._check_preprocess_is_stocks()
         except UnsupportedError as reason:
-            note(self, "loader", str(reason))
+            note(self, "loader", unsupported(str(reason)))
             return loader
         if not self._pool_may_grow:
             ours.pool_share = 0
         loader.__class__, loader.device_loader = _FrontedLoader, ours
         self._batch_of_loader = self.batch_size
-        note(self, "loader", None)
+        note(self, "loader", NOT_RUN)
         return loader
 
     def preprocess_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -75,13 +76,13 @@ class DeviceLoading(_Trainer):
             batch["img"] = batch["img"].to(self._image_dtype())
         return batch
 
-    def run_callbacks(self, event: str) -> None:
-        super().run_callbacks(event)
-        if event == "on_train_epoch_start":
-            if ours := device_loader_of(self):
-                self.train_loader.announced = partial(self._epoch_batches, ours, self.train_loader)
-            elif notes_of(self).get("loader", "") is None:
-                note(self, "loader", "the trainer's loader was replaced")
+    def _model_train(self) -> None:
+        """Comes before every epoch, after the callbacks that may replace the loader."""
+        super()._model_train()
+        if ours := device_loader_of(self):
+            self.train_loader.announced = partial(self._epoch_batches, ours, self.train_loader)
+        elif (known := notes_of(self).get("loader")) is not None and known.kind in (Kind.AGREES, Kind.UNCHECKED):
+            note(self, "loader", unsupported("the trainer's loader was replaced"))
 
     def validate(self) -> Any:
         try:
@@ -106,7 +107,7 @@ class DeviceLoading(_Trainer):
         # The trainer comes back here, with half the batch, after running out of memory.
         if getattr(self, "_oom_retries", 0) and self._give_up_grown_pool():
             self.args.batch = self.batch_size = self._batch_of_loader
-            logger.warning("yolo11_fast: trying batch=%d again", self.batch_size)
+            warn(f"batch={self.batch_size} is tried again", unsupported("the image cache has given its memory back"))
         self._close_device_loader()
         super()._build_train_pipeline()
 
@@ -121,6 +122,7 @@ class DeviceLoading(_Trainer):
             number = self.epoch + self.nan_recovery_attempts * self.epochs
             for batch in ours.epoch(number, dtype, self._image_layout()):
                 served += 1
+                note(self, "loader", ran("render_batch"))
                 yield batch
                 if served == 1 and not batch.was_preprocessed:  # It would divide by 255 a second time.
                     raise UnsupportedError("the training loop does not call preprocess_batch")
@@ -129,7 +131,7 @@ class DeviceLoading(_Trainer):
             reason = str(error)
         except torch.OutOfMemoryError:
             reason = "the device has no memory to spare for images"
-        note(self, "loader", reason, loud=True)
+        note(self, "loader", unsupported(reason), loud=True)
         ours.close()
         loader.__class__ = InfiniteDataLoader
         yield from islice(loader, len(loader) - served)
@@ -144,7 +146,7 @@ class DeviceLoading(_Trainer):
         ours = device_loader_of(self)
         if ours is None or not ours.pool_has_grown:
             return False
-        logger.warning("yolo11_fast: memory ran out, so the device keeps only recent images from here on")
+        warn("the device keeps only recent images from here on", unsupported("memory ran out"))
         ours.close()
         self._clear_memory()
         ours.pool_share, ours.pool_has_grown, self._pool_may_grow = 0, False, False

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
+from yolo11_fast.guard.isolate import private_draws
 from yolo11_fast.integration.loader.draws import Draws, EffectSample
 from yolo11_fast.integration.loader.images import Shapes
 from yolo11_fast.integration.loader.parcel import Parcel, plan_sections
 from yolo11_fast.integration.loader.recipes import batch_size_in_pixels, build_recipes
 from yolo11_fast.integration.loader.settings import Settings, UnsupportedError, stages_of
-from yolo11_fast.integration.loader.stand_in import seeded, stand_in
+from yolo11_fast.integration.loader.stand_in import stand_in
 
 # Batches that each worker has in hand.
 PREFETCH = 2
@@ -126,7 +127,7 @@ class Packer(Dataset[Parcel | UnsupportedError]):
             self._stock = stand_in(self.dataset)
         albumentations = stages_of(self._stock).albumentations
         albumentations.p, albumentations.transform.chosen, self._stock.buffer = 1.0, sample.effects, sample.window
-        with seeded(sample.seed, sample.seed):
+        with private_draws(sample.seed, sample.seed):
             finished = self._stock[lead]
         finished["batch_idx"] += sample.position
         return finished

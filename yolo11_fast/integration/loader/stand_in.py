@@ -2,43 +2,25 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from yolo11_fast.guard.isolate import host_random_state, set_host_random_state
+from yolo11_fast.guard.isolate import Draws, private_draws
 from yolo11_fast.integration.loader.settings import stages_of
 
 
-@contextmanager
-def seeded(python_seed: int, numpy_seed: int) -> Iterator[None]:
-    random_state = host_random_state()
-    random.seed(python_seed)
-    np.random.seed(numpy_seed)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        set_host_random_state(random_state)
-
-
-def has_drawn_like(python_stream: random.Random, numpy_stream: np.random.RandomState) -> bool:
-    """At the end of a `seeded` block: whether it drew as often as these streams did, and nothing from torch."""
-    return (
-        random.random() == python_stream.random()
-        and np.random.random_sample() == numpy_stream.random_sample()
-        and torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
-    )
+def has_drawn_like(draws: Draws, python_stream: random.Random, numpy_stream: np.random.RandomState) -> bool:
+    """Whether `draws` has been drawn from as often as these streams have, and never by torch."""
+    same_in_python = draws.python.random() == python_stream.random()
+    return same_in_python and draws.numpy.random_sample() == numpy_stream.random_sample() and not draws.devices
 
 
 def draws_at_random(function: Callable[[], object]) -> bool:
-    with seeded(0, 0):
+    with private_draws() as draws:
         function()
-        return not has_drawn_like(random.Random(0), np.random.RandomState(0))
+    return bool(draws)
 
 
 class ChosenCompose:

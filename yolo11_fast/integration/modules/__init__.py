@@ -1,1 +1,18 @@
-"""Swaps of a network's modules, and the checks that guard them."""
+"""Swaps of a network's modules. Each module gets the first of these that matches it and knows its code."""
+
+from yolo11_fast.integration.modules import blocks, head
+from yolo11_fast.integration.modules.base import ModuleSwap
+
+MODULE_SWAPS: tuple[type[ModuleSwap], ...] = (
+    blocks.ConvSwap,
+    blocks.AttentionSwap,
+    blocks.PoolSwap,
+    blocks.PSABlockSwap,
+    blocks.C3Swap,
+    blocks.C2PSASwap,
+    blocks.C2fSwap,
+    blocks.BottleneckSwap,
+    head.InferenceSwap,
+    head.BoxesSwap,
+    head.InlineSwap,
+)

@@ -1,96 +1,135 @@
-"""Does a module compute what our structure computes? Decided on CPU, on a copy with random weights."""
+"""A module beside stock: the probe of new code on the CPU, and the check of the kernels on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from yolo11_fast.guard.isolate import host_random_state
-from yolo11_fast.integration.modules.replica import replicate, unnoticed
-from yolo11_fast.integration.plan import Plan
+from yolo11_fast.guard import compare
+from yolo11_fast.guard.follow import following
+from yolo11_fast.guard.isolate import noise_like, private_draws, replicate
+from yolo11_fast.guard.verdict import AGREES, Kind, Verdict, attempt, fused_side, unchecked, unless
+from yolo11_fast.guard.watch import Watch
+from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.ops import dispatch
 
-# Both sides run in fp32 on CPU, and differ only in the order of sums.
-TOLERANCE = 2e-4
-_ANY_MODULES_ATTRIBUTES = frozenset(vars(nn.Module())) | {"forward"}
+Trial = Callable[[nn.Module], dict[str, Tensor]]
+# Stock needs more memory than we do, so beyond this size its side of a check takes only the first images.
+MOST_ELEMENTS = 2**20
+GRADIENT_SCALES = (2**-4, 2**-9)
 
 
-def probe(module: nn.Module, swap: Any) -> str | None:
-    """Why `module` is not what the ModuleSwap class `swap` computes, or None."""
-    if unknown := _unknown_settings(module, swap):
-        return f"its code reads {', '.join(unknown)}, which the fused form does not"
-    cpu = torch.device("cpu")
-    try:
-        with (
-            unnoticed(cpu),
-            cpu,
-            dispatch.twins(),
-            dispatch.switched(dispatch.Mode.STOCK, False),
-            torch.autocast("cpu", enabled=False),
-        ):
-            torch.default_generator.manual_seed(0)
-            stock = replicate(module, device=cpu, dtype=torch.float32)
-            _randomise(stock)
-            swap.prepare(stock)
-            ours = replicate(stock)
-            swap.install(ours, Plan())
-            if reason := ours.child_obstacle():
-                return reason
-            for trial in swap.trials(stock):
-                if reason := _compare(trial, stock, ours):
-                    return reason
-    except Exception as error:  # Someone's own module may fail in any way on an input that it was not made for.
-        return f"it could not be probed ({type(error).__name__}: {error})"
-    return None
-
-
-def _unknown_settings(module: nn.Module, swap: Any) -> list[str]:
-    """An edit that is switched off now, such as a gate at zero, can be switched on later."""
-    held = {*vars(module), *module._modules, *module._parameters, *module._buffers} - _ANY_MODULES_ATTRIBUTES
-    code = [getattr(getattr(module.__class__, name, None), "__code__", None) for name in swap.replaces]
-    read = {name for method in code if method for name in method.co_names}
-    return sorted((held & read | module._parameters.keys()) - {*swap.children_names, *swap.settings})
-
-
-def _randomise(module: nn.Module) -> None:
+def randomised(module: nn.Module) -> Any:
     """Fresh BatchNorms are the identity, which would hide an edit around them."""
     with torch.no_grad():
         for name, weight in module.named_parameters():
             if "dfl" not in name:
                 fan_in = weight[0].numel() if weight.ndim > 1 else 4
-                weight.normal_(weight.ndim == 1 and name.endswith("weight"), fan_in**-0.5).requires_grad_()
+                weight.normal_(weight.ndim == 1 and name.endswith("weight"), fan_in**-0.5)
+            weight.requires_grad_("dfl" not in name)
         for norm in module.modules():
             if isinstance(norm, nn.BatchNorm2d) and norm.running_mean is not None and norm.running_var is not None:
                 norm.running_mean.normal_(0, 0.3)
                 norm.running_var.uniform_(0.5, 2)
+    return module
 
 
-def _compare(trial: Callable[[nn.Module], dict[str, Tensor]], stock: nn.Module, ours: nn.Module) -> str | None:
-    random_state = _random_state()
-    expected = trial(stock)
-    if _random_state() != random_state:
-        return "it draws random numbers"
-    got = trial(ours)
-    kept = {name for name, value in vars(stock).items() if _size(value) != _size(vars(ours).get(name))}
-    if kept := kept - {"anchors", "strides", "shape"}:  # The head's cache.
-        return f"it keeps {', '.join(sorted(kept))} from each call"
-    for name in dict.fromkeys([*expected, *got]):
-        if name not in got or name not in expected or not _close(got[name], expected[name]):
-            return f"it differs from the fused form in its {name}"
-    return None
+def probe(ours: Any, stock: nn.Module, trials: Iterable[Trial]) -> Verdict:
+    for trial in trials:
+        expected = trial(stock)
+        with fused_side():
+            got = trial(ours)
+        if obstacle := ours.child_obstacle():  # Then stock has been compared with itself.
+            return unchecked(obstacle)
+        compare.close(got, expected, compare.SAME_FORMULA).require()
+    return AGREES
 
 
-def _size(value: Any) -> Any:
-    """Enough of an attribute to show that a call has stored something in it."""
-    if isinstance(value, Tensor):
-        return value.shape
-    return len(value) if isinstance(value, list | dict) else value if isinstance(value, int | float) else None
+def observe_block(
+    replica: nn.Module, x: Tensor, scale: float | None, autocast: torch.dtype | None = None, copies: int = 1
+) -> dict[str, Tensor]:
+    """All that a call on `copies` times the images `x` yields, as if on one. Gradients start from `scale`, if any."""
+    x = _repeated(x, copies).requires_grad_(scale is not None)
+    with torch.set_grad_enabled(scale is not None), torch.autocast(x.device.type, autocast, bool(autocast), False):
+        output = replica(x.clone())
+    by_image, seen = {"output": output}, {}
+    if scale is not None:
+        weights = [weight for weight in replica.parameters() if weight.requires_grad]
+        incoming = _repeated(noise_like(output[: len(output) // copies]) * scale, copies)
+        by_image["input gradient"], *of_weights = torch.autograd.grad(
+            output, [x, *weights], incoming, materialize_grads=True
+        )
+        if weights:  # They are joined, since a gradient that is zero but for rounding says nothing alone.
+            seen["weight gradients"] = torch.cat([gradient.flatten() for gradient in of_weights]) / copies
+    # The least and the greatest value among the copies stand for all.
+    seen = {
+        name: torch.stack(tensor.detach().unflatten(0, (copies, -1)).aminmax(dim=0))
+        for name, tensor in by_image.items()
+    } | seen
+    for kind in ("running_var", "running_mean", "num_batches_tracked"):
+        if buffers := [buffer.flatten() for name, buffer in replica.named_buffers() if name.endswith(kind)]:
+            seen[kind] = torch.cat(buffers)
+    return seen
 
 
-def _random_state() -> Any:
-    return torch.get_rng_state().numpy().tobytes(), host_random_state()
+def _repeated(images: Tensor, copies: int) -> Tensor:
+    return torch.cat([images] * copies)  # Unlike `repeat`, this keeps the memory format.
 
 
-def _close(got: Tensor, expected: Tensor) -> bool:
-    return got.shape == expected.shape and bool((got - expected).abs().max() <= TOLERANCE * expected.abs().max())
+def against_stock(ours: Callable[[], Any], peer: Callable[[], Any], exact: Callable[[], Any], fp16: bool) -> Verdict:
+    """`peer` is stock in our dtype, and `exact` is stock in a wider one."""
+    with as_stock():
+        rounded = peer()
+        # cuDNN builds a plan for each new shape and dtype, which takes far longer than one run on a few images.
+        enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            expected = exact()
+        finally:
+            torch.backends.cudnn.enabled = enabled
+    with fused_side(), dispatch.graphed():  # So that small layers take the kernels that a graph would give them.
+        return compare.within_rounding(ours(), rounded, expected, fp16=fp16)
+
+
+def check_block(block: nn.Module, x: Tensor, gradients: bool, autocast: torch.dtype | None, all_known: bool) -> Verdict:
+    """Our side runs at the size of `x`, since kernels and their tiles are chosen by size.
+
+    Its batch is the same few images over and over. That has their statistics, so stock need only run on those.
+    """
+    whole = x.numel() <= MOST_ELEMENTS or not all_known
+    images = len(x) if whole else next(count for count in (2, 3, 1) if len(x) % count == 0)
+    # Warm-up inputs are constant or uninitialised, which would prove nothing.
+    sample = x[:images].detach().nan_to_num(0, 0, 0).clamp(-100, 100)
+    sample = sample + noise_like(sample, seed=1) / 8
+    wider = torch.float64 if x.dtype == torch.float32 and not autocast else torch.float32
+
+    def at(scale: float | None) -> Verdict:
+        def side(dtype: torch.dtype | None = None, copies: int = 1) -> dict[str, Tensor]:
+            with nullcontext() if all_known else _contained():
+                replica = replicate(block, dtype=dtype)
+                seen = observe_block(replica, sample.to(dtype), scale, None if dtype else autocast, copies)
+            if images < len(x):
+                seen.pop("running_var", None)  # Its correction for bias depends on the size of the batch.
+            return seen
+
+        fp16 = torch.float16 in (x.dtype, autocast)
+        return against_stock(lambda: side(copies=len(x) // images), side, lambda: side(wider), fp16)
+
+    verdict = attempt(lambda: compare.at_falling_scales(at, GRADIENT_SCALES) if gradients else at(None))
+    # An unknown layer may turn a rounding into anything. The known ones beside it will be checked on their own.
+    return replace(verdict, kind=Kind.UNSUPPORTED) if verdict.kind is Kind.DIFFERS and not all_known else verdict
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Whatever unknown layers change outside themselves is put back, and they must give the same result each time."""
+    watch = Watch()
+    try:
+        with private_draws() as draws, following(watch):
+            yield
+    finally:
+        watch.put_back()
+    obstacle = "it draws random numbers" if draws else watch.obstacle
+    unless(obstacle and f"a layer in it cannot be checked, as {obstacle}").require()

@@ -1,7 +1,4 @@
-"""Swaps of the detection head's decode.
-
-Heads keep their decode in different methods, so there is a swap for each place. The first that agrees is used.
-"""
+"""Swaps of the detection head's decode. Heads keep it in different methods, so there is a swap for each place."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,57 +9,80 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from yolo11_fast import ops
-from yolo11_fast.integration.modules.base import ModuleSwap, Trial
-from yolo11_fast.integration.modules.first_call import IMAGES, check_once, compare
+from yolo11_fast.guard import compare
+from yolo11_fast.guard.isolate import CPU, replicate
+from yolo11_fast.guard.recognise import Role
+from yolo11_fast.guard.verdict import Verdict
+from yolo11_fast.integration import compat
+from yolo11_fast.integration.modules.base import TABLE, ModuleSwap
+from yolo11_fast.integration.modules.check import Trial, against_stock
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.nn.layers import child_obstacle
 from yolo11_fast.ops import dispatch
+from yolo11_fast.reference.dfl_decode import anchor_grid, expected_distances
 from yolo11_fast.reference.dfl_decode import dfl_decode as twin_decode
 from yolo11_fast.reference.head import Logits
 
 Levels = Sequence[Tensor]
-PAIRS = {"one2many": ("cv2", "cv3"), "one2one": ("one2one_cv2", "one2one_cv3")}
+
+
+def stock_head(name: str = "Detect") -> Any:
+    return compat.find(f"nn.modules.head:{name}")(nc=3, ch=(8, 16))
+
+
+def _probe_bins(dfl: Any) -> Verdict:
+    logits = 3 * torch.randn(2, 4 * dfl.conv.in_channels, 5)
+    expected = replicate(dfl, device=CPU, dtype=torch.float32)(logits)
+    return compare.close({"distances": expected_distances(logits)}, {"distances": expected}, compare.SAME_FORMULA)
+
+
+def _bins_in(networks: Sequence[nn.Module]) -> list[nn.Module]:
+    heads: list[Any] = [
+        module for owner in (stock_head(), *networks) for module in owner.modules() if HeadSwap.matches(module)
+    ]
+    return [head.dfl for head in heads if head.reg_max > 1]
+
+
+BINS = Role("DFL", "decode", TABLE, ("forward", "__call__"), _probe_bins, _bins_in)
 
 
 class HeadSwap(ModuleSwap):
-    part, children_names = "decode", ("cv2", "cv3", "dfl")
-    settings: ClassVar[tuple[str, ...]] = (
-        *("nc", "nl", "no", "reg_max", "stride", "strides", "anchors", "shape"),
-        *("dynamic", "export", "format", "end2end", "xyxy", "cv4", "cv5", "dfl_aux"),
-    )
+    part, kernel_op, children_names = "decode", "dfl_decode", ("cv2", "cv3", "dfl")
+    replaces: ClassVar[tuple[str, ...]] = ()
+    honours, replaces_in_torch = ("end2end",), ()
+    # Stock keeps the grid of its latest call in the first three, and so do we. No graph of ours reads it.
+    shape: Any
+    _fast_unwatched = ("anchors", "strides", "shape", "_fast_local_strides", "_fast_local_grid")
+    _fast_local_strides: tuple[list[Any], tuple[float, ...] | None] | None = None
+    _fast_local_grid: tuple[list[Any], tuple[float, ...], bool] | None = None
 
     @classmethod
     def matches(cls, module: nn.Module) -> bool:
         return super().matches(module) and all(hasattr(module, name) for name in (*cls.replaces, "stride", "reg_max"))
 
     @classmethod
-    def prepare(cls, replica: Any) -> None:
-        replica.stride = 8.0 * 2 ** torch.arange(replica.nl)  # A head has none until its model is built.
-        replica.shape, replica.export = None, False
-        replica.dfl.requires_grad_(False)
+    def install(cls, module: Any, plan: Plan) -> None:
+        super().install(module, plan)
+        plan.recognise(BINS, module.dfl, probing=False)  # Nothing new is recognised under `torch.compile`.
 
     @classmethod
     def trials(cls, module: Any) -> Iterator[Trial]:
-        features = probe_features(module)
-        yield partial(_inference_trial, features=features)
-        for switch in ("xyxy", "end2end") if hasattr(module, "forward_head") else ("xyxy",):
-            if hasattr(module, switch) and (switch == "xyxy" or all(has_pair(module, name) for name in PAIRS)):
-                yield partial(_inference_trial, features=features, flip=switch)
-
-    @classmethod
-    def install(cls, module: Any, plan: Plan) -> None:
-        super().install(module, plan)
-        module._fast_dfl_class = module.dfl.__class__
+        yield partial(_inference_trial, features=probe_features(module))
+        yield partial(
+            _inference_trial, features=[level.repeat(1, 1, 2, 1) for level in probe_features(module)], xyxy=True
+        )
 
     def child_obstacle(self) -> str | None:
-        if reason := child_obstacle("dfl", self.dfl, (self._fast_dfl_class,)):
+        dfl = self.dfl
+        if reason := child_obstacle("dfl", dfl, (type(dfl) if self.reg_max > 1 else nn.Identity,)):
             return reason
-        if self.reg_max > 1 and (reason := child_obstacle("dfl.conv", self.dfl._modules.get("conv"), (nn.Conv2d,))):
-            return reason
-        if "decode_bboxes" in self.__dict__ or "_get_decode_boxes" in self.__dict__:
-            return "its box decode is replaced"
-        if self.reg_max > 1 and self.dfl.conv.weight.requires_grad and torch.is_grad_enabled():
-            return "the weights of dfl are being trained"
+        if self.reg_max > 1:
+            if reason := child_obstacle("dfl.conv", dfl._modules.get("conv"), (nn.Conv2d,)):
+                return reason
+            if not (verdict := self._fast_plan.recognise(BINS, dfl)):
+                return verdict.cause
+            if dfl.conv.bias is not None or (dfl.conv.weight.requires_grad and torch.is_grad_enabled()):
+                return "dfl has a bias, or its weights are being trained"
         return None if self._level_strides() else "its strides are not set, or the weights of dfl are not 0, 1, 2, …"
 
     def _level_strides(self) -> tuple[float, ...] | None:
@@ -70,48 +90,65 @@ class HeadSwap(ModuleSwap):
         tensors = (self.stride, self.dfl.conv.weight) if self.reg_max > 1 else (self.stride,)
         if torch.compiler.is_compiling():
             return _read_strides(*tensors)
-        versions = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors]
-        known = vars(self).get("_fast_local")
-        if known is None or known[0] != versions:
-            # Holding the storages keeps their addresses from being used again.
-            known = self._fast_local = (versions, _read_strides(*tensors), [tensor.detach() for tensor in tensors])
-        return known[1]
+        if self._fast_local_strides is None or not _are_unchanged(tensors, self._fast_local_strides[0]):
+            self._fast_local_strides = _marks(tensors), _read_strides(*tensors)
+        return self._fast_local_strides[1]
 
     def decodes(self, x: Any) -> bool:
-        return self.takes(x) and not getattr(self, "export", False) and not self.child_obstacle()
+        exporting = getattr(self, "export", False) or getattr(self, "format", None)
+        return self.takes(x) and not exporting and not self.child_obstacle()
 
-    def decode(self, boxes: Levels, scores: Levels | None) -> Tensor | None:
-        """None if the kernel has just failed its first call."""
-        corners = getattr(self, "end2end", False) or getattr(self, "xyxy", False)
-        arguments: dict[str, Any] = {"strides": self._level_strides(), "box_format": "xyxy" if corners else "xywh"}
+    def decode(self, boxes: Levels, scores: Levels | None, finest_input: Tensor) -> Tensor | None:
+        """None if stock must run after all."""
+        strides, reads = self._level_strides() or (), self.code_verdict().facts["reads"]
+        corners = ("end2end" in reads and self.end2end) or ("xyxy" in reads and self.xyxy)
+        arguments: dict[str, Any] = {"strides": strides, "box_format": "xyxy" if corners else "xywh"}
+        if len(strides) != len(boxes) or not self._keeps_grid(boxes, strides, finest_input):
+            return None
         if not torch.compiler.is_compiling():
-            key = (self._fast_serial, boxes[0].device, boxes[0].dtype)
-            check_once(self._fast_plan, key, "decode", boxes[0], partial(_decode_fault, boxes, scores, arguments))
-        return None if self._fast_plan.failure else ops.dfl_decode(boxes, class_logits=scores, **arguments)
+            key = (boxes[0].device, boxes[0].dtype, boxes[0].numel().bit_length())
+            if not self.passes_check(key, boxes[0], partial(_check_decode, boxes, scores, arguments)):
+                return None
+        return self.recorded(lambda: ops.dfl_decode(boxes, class_logits=scores, **arguments))
 
-    def anchors_are_needed(self, finest: Tensor) -> bool:
-        """Keypoints are decoded from the anchors that stock's box decode leaves behind."""
-        return hasattr(self, "kpts_decode") and (self.dynamic or self.shape != finest.shape)
+    def _keeps_grid(self, levels: Levels, strides: tuple[float, ...], finest_input: Tensor) -> bool:
+        """Leave `anchors` and `strides` as stock would, for keypoints and for the user. False if they were edited."""
+
+        def grid() -> tuple[Tensor, Tensor]:
+            centres, scales = anchor_grid([level.shape[2:] for level in levels], strides, finest_input)
+            return centres, scales[None]
+
+        is_new = self.dynamic or self.shape != finest_input.shape
+        if is_new:
+            (self.anchors, self.strides), self.shape = grid(), finest_input.shape
+        if torch.compiler.is_compiling():
+            return True
+        held, known = (self.anchors, self.strides), self._fast_local_grid
+        if is_new or known is None or known[1] != strides or not _are_unchanged(held, known[0]):
+            is_regular = is_new or all(torch.equal(one, other.to(one)) for one, other in zip(held, grid(), strict=True))
+            known = self._fast_local_grid = _marks(held), strides, is_regular
+        return known[2]
 
 
 class InferenceSwap(HeadSwap):
     """`_inference` turns all logits into boxes and scores: `Detect`, and on Ultralytics 8.3 its subclasses too."""
 
-    replaces: ClassVar[tuple[str, ...]] = ("_inference",)
+    replaces = ("_inference",)
 
-    def _inference(self, raw: Any) -> Tensor:
-        maps = raw["feats"] if isinstance(raw, dict) else raw
-        if self.decodes(raw["boxes"] if isinstance(raw, dict) else raw[0]):
-            if self.anchors_are_needed(maps[0]):
-                super()._inference(raw)
+    @staticmethod
+    def stock_examples() -> list[nn.Module]:
+        return [stock_head()]
+
+    def _inference(self, raw: Any, *args: Any, **kwargs: Any) -> Tensor:
+        decoded = None
+        if not (args or kwargs) and self.decodes(raw["boxes"] if isinstance(raw, dict) else raw[0]):
             if isinstance(raw, dict):
-                decoded = self.decode(_by_level(raw["boxes"], maps), _by_level(raw["scores"], maps))
+                boxes, scores = (_by_level(raw[name], raw["feats"]) for name in ("boxes", "scores"))
+                decoded = self.decode(boxes, scores, raw["feats"][0])
             else:
                 bins = 4 * self.reg_max
-                decoded = self.decode([level[:, :bins] for level in raw], [level[:, bins:] for level in raw])
-            if decoded is not None:
-                return decoded
-        return super()._inference(raw)
+                decoded = self.decode([level[:, :bins] for level in raw], [level[:, bins:] for level in raw], raw[0])
+        return super()._inference(raw, *args, **kwargs) if decoded is None else decoded
 
 
 class BoxesSwap(HeadSwap):
@@ -119,29 +156,47 @@ class BoxesSwap(HeadSwap):
 
     replaces = ("_get_decode_boxes",)
 
-    def _get_decode_boxes(self, raw: dict[str, Any]) -> Tensor:
-        if self.decodes(raw["boxes"]):
-            if self.anchors_are_needed(raw["feats"][0]):
-                super()._get_decode_boxes(raw)
-            if (decoded := self.decode(_by_level(raw["boxes"], raw["feats"]), None)) is not None:
-                return decoded
-        return super()._get_decode_boxes(raw)
+    @staticmethod
+    def stock_examples() -> list[nn.Module]:
+        return [stock_head("Segment")]
+
+    def _get_decode_boxes(self, raw: Any, *args: Any, **kwargs: Any) -> Tensor:
+        decoded = None
+        if not (args or kwargs) and self.decodes(raw["boxes"]):
+            decoded = self.decode(_by_level(raw["boxes"], raw["feats"]), None, raw["feats"][0])
+        return super()._get_decode_boxes(raw, *args, **kwargs) if decoded is None else decoded
 
 
 class InlineSwap(HeadSwap):
-    """Older heads, the six-input ones of forks among them, decode inside `forward`."""
+    """The heads of some forks, the six-input ones among them, decode inside `forward`."""
+
+    replaces = ("forward",)
+
+    @staticmethod
+    def stock_examples() -> list[nn.Module]:
+        return []
+
+    @classmethod
+    def matches(cls, module: nn.Module) -> bool:
+        return super().matches(module) and not hasattr(module, "_inference")
 
     def forward(self, features: list[Tensor]) -> Any:
         if self.training or not self.decodes(features[0]):
             return super().forward(features)
         logits = Logits.of(self.cv2, self.cv3, features[: self.nl])
-        if (decoded := self.decode(*logits)) is None:
+        if (decoded := self.decode(*logits, features[0])) is None:
             return super().forward(features)
         return decoded, [torch.cat(pair, 1) for pair in zip(*logits, strict=True)]
 
 
-def has_pair(head: nn.Module, name: str) -> bool:
-    return all(head._modules.get(branch) is not None for branch in PAIRS[name])
+def _marks(tensors: Levels) -> list[Any]:
+    """Holding a tensor's storage keeps its address from being used again."""
+    return [(tensor.data_ptr(), tensor.is_inference() or tensor._version, tensor.detach()) for tensor in tensors]
+
+
+def _are_unchanged(tensors: Levels, marks: list[Any]) -> bool:
+    now = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors]
+    return now == [mark[:2] for mark in marks]
 
 
 def _by_level(concatenated: Tensor, maps: Levels) -> list[Tensor]:
@@ -157,19 +212,24 @@ def _read_strides(strides: Tensor, bin_weights: Tensor | None = None) -> tuple[f
     return values if min(values) > 0 and all(abs(weight - index) < 1e-3 for index, weight in enumerate(bins)) else None
 
 
-def _decode_fault(boxes: Levels, scores: Levels | None, arguments: dict[str, Any]) -> str | None:
-    def run(op: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-        box_logits, class_logits = (
-            [level[:IMAGES].detach().nan_to_num(0, 0, 0).to(dtype) for level in levels] if levels else None
-            for levels in (boxes, scores)
-        )
-        decoded = op(box_logits, class_logits=class_logits, **arguments)
-        return {"boxes": decoded[:, :4], "scores": decoded[:, 4:]}
+def _check_decode(boxes: Levels, scores: Levels | None, arguments: dict[str, Any]) -> Verdict:
+    """The kernel takes the whole batch as it lies in memory, and the first and last image are compared."""
+    ends = [0, -1]
 
-    dtype = boxes[0].dtype
-    return compare(
-        partial(run, ops.dfl_decode, dtype), partial(run, twin_decode, dtype), partial(run, twin_decode, torch.float64)
-    )
+    def named(decoded: Tensor) -> dict[str, Tensor]:
+        return {"boxes": decoded[:, :4].nan_to_num(0, 0, 0), "scores": decoded[:, 4:].nan_to_num(0, 0, 0)}
+
+    def twin(dtype: torch.dtype) -> dict[str, Tensor]:
+        class_logits = scores and [level[ends].to(dtype) for level in scores]
+        return named(twin_decode([level[ends].to(dtype) for level in boxes], class_logits=class_logits, **arguments))
+
+    with torch.no_grad():
+        return against_stock(
+            lambda: named(ops.dfl_decode(boxes, class_logits=scores, **arguments)[ends]),
+            partial(twin, boxes[0].dtype),
+            partial(twin, torch.float64),
+            fp16=False,  # The decode computes in fp32.
+        )
 
 
 def probe_features(head: Any) -> list[Tensor]:
@@ -182,23 +242,18 @@ def probe_features(head: Any) -> list[Tensor]:
     return [3 * torch.randn(2, width, scale, 2 * scale) for width, scale in zip(widths, shrink, strict=True)]
 
 
-def _named_leaves(tree: Any) -> dict[str, Tensor]:
+def named_leaves(tree: Any) -> dict[str, Tensor]:
     return {f"output{keystr(path)}": leaf for path, leaf in tree_flatten_with_path(tree)[0] if isinstance(leaf, Tensor)}
 
 
-def _inference_trial(head: Any, features: list[Tensor], flip: str | None = None) -> dict[str, Tensor]:
-    head.eval()
-    if flip:
-        setattr(head, flip, not getattr(head, flip))
-    decodes = dispatch.calls.total()
+def _inference_trial(head: Any, features: list[Tensor], xyxy: bool = False) -> dict[str, Tensor]:
+    head.stride = 8.0 * 2 ** torch.arange(head.nl)  # A head has none until its model is built.
+    head.shape, head.export, head.xyxy, decodes = None, False, xyxy, dispatch.calls.total()
     with torch.no_grad():
-        seen = _named_leaves(head(list(features)))
-    if isinstance(head, HeadSwap) and dispatch.calls.total() == decodes:
+        seen = named_leaves(head.eval()(list(features)))
+    if isinstance(head, HeadSwap) and not head.child_obstacle() and dispatch.calls.total() == decodes:
         raise LookupError(f"its forward does not call {head.replaces[0]}")
     # Boxes are hundreds of times the size of scores, and would hide a change to them.
-    predictions = next(iter(seen.values()))
-    columns = 2 if getattr(head, "end2end", False) else 1
-    seen["scores"] = predictions.narrow(columns, 4, 1 if columns == 2 else head.nc)
-    if flip:
-        setattr(head, flip, not getattr(head, flip))
-    return seen
+    predictions, is_ranked = next(iter(seen.values())), getattr(head, "end2end", False)
+    scores = predictions[..., 4] if is_ranked else predictions[:, 4 : 4 + head.nc]
+    return seen | {"scores": scores, "anchors": head.anchors, "strides": head.strides}

@@ -1,54 +1,50 @@
-"""Lets a plain detection head hand the fused loss its logits level by level, so that nothing is concatenated."""
+"""A detection head's logits level by level, which the fused loss takes with nothing concatenated.
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from functools import partial
+This form only ever passes from here to code of ours. Users' code gets stock's.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_structure
 
-from yolo11_fast.integration.modules.base import Trial
-from yolo11_fast.integration.modules.head import PAIRS, InferenceSwap, has_pair, probe_features
-from yolo11_fast.integration.modules.replica import is_forward_only, noise_like
-from yolo11_fast.ops import dispatch
+from yolo11_fast.guard import compare
+from yolo11_fast.guard.isolate import CPU, noise_like, replicate
+from yolo11_fast.guard.recognise import Role
+from yolo11_fast.guard.verdict import Verdict, agrees
+from yolo11_fast.integration.modules.base import TABLE
+from yolo11_fast.integration.modules.check import randomised
+from yolo11_fast.integration.modules.head import HeadSwap, named_leaves, probe_features, stock_head
+from yolo11_fast.integration.plan import Plan
+from yolo11_fast.integration.swap import swap_out, swaps_take
 from yolo11_fast.reference.head import Logits
+from yolo11_fast.wiring.attachments import attachment
+
+PAIRS = {"one2many": ("cv2", "cv3"), "one2one": ("one2one_cv2", "one2one_cv3")}
 
 
-def logits_by_level() -> AbstractContextManager[None]:
-    return dispatch.switched(dispatch.Mode.LEVELS)
+def logits_by_level(plan: Plan, head: Any, features: Any, wanted: Sequence[str]) -> Any:
+    """What `head(features)` gives in training, but by level; or None. `wanted` names the criterion's branches."""
+    if not (head.training and HeadSwap.matches(head) and not attachment(head)):
+        return None
+    if not (known := plan.recognise(TRAINING_HEAD, head)) or len(features) != head.nl or not swaps_take(features[0]):
+        return None
+    has_both = all(head._modules.get(branch) is not None for branch in PAIRS["one2one"])
+    if sorted(wanted) != (list(PAIRS) if has_both else [""]):
+        return None
+    return _by_level(head, features, has_both, known.facts["by_name"])
 
 
-class LevelsSwap(InferenceSwap):
-    replaces = ("_inference", "forward")
-    settings = (*InferenceSwap.settings, *PAIRS["one2one"], "max_det")
-
-    @classmethod
-    def matches(cls, module: nn.Module) -> bool:
-        return super().matches(module) and not is_forward_only()  # Nothing but the probe compares its gradients.
-
-    def forward(self, features: list[Tensor]) -> Any:
-        if not (
-            self.training and dispatch.is_on(dispatch.Mode.LEVELS) and self.takes(features[0])
-        ) or "forward_head" in vars(self):
-            return super().forward(features)
-        outputs = {"one2many": self._pair("one2many", features)}
-        if has_pair(self, "one2one"):
-            return outputs | {"one2one": self._pair("one2one", [level.detach() for level in features])}
-        return outputs["one2many"]
-
-    def _pair(self, name: str, features: list[Tensor]) -> Any:
-        box_branch, class_branch = (self._modules[branch] for branch in PAIRS[name])
+def _by_level(head: Any, features: list[Tensor], has_both: bool, by_name: bool) -> Any:
+    def pair(name: str, features: list[Tensor]) -> Any:
+        box_branch, class_branch = (head._modules[branch] for branch in PAIRS[name])
         logits = Logits.of(box_branch, class_branch, features)
-        if hasattr(self, "forward_head"):
-            return logits._asdict() | {"feats": features}
-        return list(zip(*logits, strict=True))
+        return logits._asdict() | {"feats": features} if by_name else list(zip(*logits, strict=True))
 
-    @classmethod
-    def trials(cls, module: Any) -> Iterator[Trial]:
-        yield partial(_training_trial, features=probe_features(module))
-        yield from super().trials(module)
+    main = pair("one2many", features)
+    return {"one2many": main, "one2one": pair("one2one", [level.detach() for level in features])} if has_both else main
 
 
 def concatenated(preds: Any) -> Any:
@@ -60,13 +56,40 @@ def concatenated(preds: Any) -> Any:
     return preds
 
 
-def _training_trial(head: Any, features: list[Tensor]) -> dict[str, Tensor]:
-    features = [level.clone().requires_grad_() for level in features]
-    with logits_by_level():
-        output = head.train()(list(features))
-    has_pairs = isinstance(output, dict) and "one2many" in output
-    output = {name: concatenated(pair) for name, pair in sorted(output.items())} if has_pairs else concatenated(output)
-    leaves = [leaf for leaf in tree_leaves(output) if leaf.requires_grad]
-    gradients = torch.autograd.grad(leaves, features, [noise_like(leaf) for leaf in leaves])
-    seen = {f"training output {index} of {tree_structure(output)}": leaf for index, leaf in enumerate(leaves)}
-    return seen | {f"gradient of input {index}": gradient for index, gradient in enumerate(gradients)}
+def _probe(original: Any) -> Verdict:
+    """With one pair of branches, and then with the second pair of an end-to-end head."""
+    head = replicate(original, device=CPU, dtype=torch.float32).train()
+    swap_out(head)
+    features = [level.requires_grad_() for level in probe_features(head)]
+
+    def observed(output: Any) -> dict[str, Tensor]:
+        seen = named_leaves(output)
+        leaves = [leaf for _, leaf in sorted(seen.items()) if leaf.requires_grad]
+        gradients = torch.autograd.grad(leaves, features, [noise_like(leaf) for leaf in leaves])
+        return seen | {f"gradient of input {index}": gradient for index, gradient in enumerate(gradients)}
+
+    for has_both in (False, True)[hasattr(head, "one2one_cv2") :]:
+        if has_both:
+            head.one2one_cv2, head.one2one_cv3 = copy.deepcopy((head.cv2, head.cv3))
+            vars(head).update(end2end=True, _end2end=True)
+        expected = randomised(head)(list(features))
+        by_name = isinstance(expected["one2many"] if has_both else expected, dict)
+        ours = _by_level(head, features, has_both, by_name)
+        ours = {name: concatenated(pair) for name, pair in ours.items()} if has_both else concatenated(ours)
+        compare.close(observed(ours), observed(expected), compare.SAME_FORMULA).require()
+    return agrees(by_name=by_name)
+
+
+def _examples(networks: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    return (module for owner in (stock_head(), *networks) for module in owner.modules() if HeadSwap.matches(module))
+
+
+TRAINING_HEAD = Role(
+    "a detection head in training",
+    part=None,  # Running it as written costs only a concatenation.
+    table=TABLE,
+    methods=("forward", "__call__"),
+    probe=_probe,
+    examples=_examples,
+    honours=("_inference", "postprocess", "end2end"),
+)

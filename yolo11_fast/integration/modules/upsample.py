@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yolo11_fast.guard.verdict import Verdict
 from yolo11_fast.integration.modules.base import ModuleSwap
 
 
 class UpsampleSwap(ModuleSwap):
-    """Runs the layer's own code, so it needs no probe."""
+    """Runs the layer's own code and no kernel, so it has no role and no line in `report`."""
 
-    part, replaces = "norm", ()
+    part = "norm"
 
     @staticmethod
     def found_in(model: Any) -> Iterator[nn.Module]:
@@ -25,11 +26,11 @@ class UpsampleSwap(ModuleSwap):
             if layer.__class__ is nn.Upsample and type(following).__name__ == "Concat":
                 yield layer
 
-    def child_obstacle(self) -> str | None:
-        return None if self.mode == "nearest" else f"its mode is {self.mode}"
+    def code_verdict(self, *, probing: bool = True) -> Verdict:
+        return self._fast_plan.kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.child_obstacle() or not self.takes(x):
+        if self.mode != "nearest" or not self.takes(x):
             return super().forward(x)
         with torch.autocast(x.device.type, enabled=False):
             return super().forward(x)

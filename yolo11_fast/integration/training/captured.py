@@ -7,20 +7,19 @@ from ultralytics.utils import RANK
 from ultralytics.utils.torch_utils import unwrap_model
 
 from yolo11_fast.graph.pool import device_obstacle
+from yolo11_fast.guard.verdict import unless, unsupported
 from yolo11_fast.integration.model import ModelSwap
-from yolo11_fast.integration.modules.base import StockModule
 from yolo11_fast.integration.notes import note
+from yolo11_fast.integration.swap import StockClass
 from yolo11_fast.integration.training.check import fuse_optimizer
 from yolo11_fast.integration.training.model_step import PART, ModelStep
 from yolo11_fast.integration.training.optimizer import FusedStepping
 from yolo11_fast.integration.training.progress import LossReader
 
 OPTIMIZER_PART = "optimizer step"
-# The code of these packages reads nothing that changes but its modules' attributes.
-KNOWN_PACKAGES = ("torch.", "ultralytics.", "yolo11_fast.")
 
 
-class CapturedTraining(StockModule):
+class CapturedTraining(StockClass):
     """Replaces no method of the trainer: each of these calls the one behind it, be it stock or the user's."""
 
     _captured_step: ModelStep | None = None
@@ -29,31 +28,32 @@ class CapturedTraining(StockModule):
 
     def build_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().build_optimizer(*args, **kwargs)
-        reason = fuse_optimizer(optimizer)
-        note(self, OPTIMIZER_PART, reason, loud="disagreed" in (reason or ""))
+        note(self, OPTIMIZER_PART, fuse_optimizer(optimizer))
         return optimizer
 
     def _model_train(self) -> None:
         """Comes before every epoch, after the callbacks that may replace the model or the optimizer."""
         super()._model_train()
         model = unwrap_model(self.model)
-        if self._captured_step is None or vars(model).get("_fast_local") is not self._captured_step:
+        if self._captured_step is None or vars(model).get("_fast_local_step") is not self._captured_step:
             self._attach_step(model)
-        elif not all(type(module).__module__.startswith(KNOWN_PACKAGES) for module in model.modules()):
-            self._captured_step.release()  # Someone's own layer may follow a schedule that is kept in a global.
         elif self.args.time and getattr(model, "args", None) is self.args:
             self._captured_step.accept_number_of_epochs()
         if isinstance(self.optimizer, FusedStepping):
-            note(self, OPTIMIZER_PART, self.optimizer.obstacle())
+            note(self, OPTIMIZER_PART, unless(self.optimizer.obstacle()))
             if self.optimizer.orthogonalise.failed:
-                note(self, "Muon's graph", self.optimizer.orthogonalise.reason, loud=True)
+                note(self, "Muon's graph", unless(self.optimizer.orthogonalise.reason), loud=True)
 
     def _attach_step(self, model: nn.Module) -> None:
         self._detach_step()
         if self.args.compile:
-            note(self, PART, "with compile, the network runs through torch.compile and outside the model's loss")
+            note(
+                self,
+                PART,
+                unsupported("with compile, the network runs through torch.compile and outside the model's loss"),
+            )
         elif not isinstance(model, ModelSwap):
-            note(self, PART, f"the loss of a {type(model).__name__} is not swapped")
+            note(self, PART, unsupported(f"the loss of a {type(model).__name__} is not swapped"))
         else:
             self._captured_step = ModelStep(model, owner=self)
 

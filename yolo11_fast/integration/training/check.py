@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ultralytics.optim import MuSGD
 
 from yolo11_fast.graph.pool import device_obstacle
+from yolo11_fast.guard.compare import MUON_STEP, OPTIMIZER_STEP
+from yolo11_fast.guard.verdict import AGREES, Verdict, attempt, differs, unless, unsupported
 from yolo11_fast.integration.swap import swap_in
 from yolo11_fast.integration.training.optimizer import FusedStepping
 
@@ -16,27 +18,25 @@ from yolo11_fast.integration.training.optimizer import FusedStepping
 RATE, MOMENTUM, DECAY, GRADIENT_SIZE = 0.1, 0.8, 0.25, 0.01
 # Muon's graph is captured in the second step, so the last checks a replay on other values.
 OVERFLOWS = (False, False, True, False)
-# Muon iterates in bf16, where one flipped rounding moves the result by 2 to 3%.
-TOLERANCE, MUON_TOLERANCE = 1e-3, 6e-2
 
 
-def fuse_optimizer(optimizer: Any) -> str | None:
-    """Swap `optimizer`, before a scheduler takes hold of its `step`, or return why not."""
+def fuse_optimizer(optimizer: Any) -> Verdict:
+    """Swap `optimizer` if it agrees. This must come before a scheduler takes hold of its `step`."""
     name = type(optimizer).__name__
     if getattr(optimizer, "_step_supports_amp_scaling", False):
-        return f"PyTorch's fused {name} already takes few launches and reads nothing"
+        return unsupported(f"PyTorch's fused {name} already takes few launches and reads nothing")
     if type(optimizer) not in (torch.optim.SGD, MuSGD) or "step" in vars(optimizer):
-        return f"only plain SGD and MuSGD are fused, and this is {name}"
-    if obstacle := device_obstacle(_weights(optimizer)[0].device) or FusedStepping.obstacle(optimizer):
-        return obstacle
-    try:
+        return unsupported(f"only plain SGD and MuSGD are fused, and this is {name}")
+
+    def check_and_swap() -> Verdict:
         ours, stock = swap_in(_replica(optimizer), FusedStepping), _replica(optimizer)
         if wrong := _disagreement(ours, stock):
-            return f"the fused step disagreed with {name} in its {wrong}"
-    except Exception as error:  # An edited optimizer may fail in any way.
-        return f"it could not be checked ({type(error).__name__}: {error})"
-    swap_in(optimizer, FusedStepping)._fast_local = ours.orthogonalise  # The very graph that was checked.
-    return None
+            return differs(f"the fused step disagreed with {name} in its {wrong}")
+        swap_in(optimizer, FusedStepping)._fast_local_muon = ours.orthogonalise  # The very graph that was checked.
+        return AGREES
+
+    obstacle = device_obstacle(_weights(optimizer)[0].device) or FusedStepping.obstacle(optimizer)
+    return unless(obstacle) and attempt(check_and_swap)
 
 
 def _weights(optimizer: Any) -> list[Tensor]:
@@ -77,6 +77,6 @@ def _disagreement(ours: Any, stock: Any) -> str | None:
                 norms[name] += [value.dist(ours.state[our_weight][name]), value.norm()]
         for name, values in norms.items():
             error, size = torch.stack(values).view(-1, 2).norm(dim=0).tolist()
-            if not error <= (MUON_TOLERANCE if group.get("use_muon") else TOLERANCE) * size:
+            if not error <= (MUON_STEP if group.get("use_muon") else OPTIMIZER_STEP) * size:
                 return name
     return None

@@ -1,7 +1,6 @@
 """The captured step that stands in for an accelerated model's `loss`."""
 
 from collections.abc import Hashable
-from contextlib import suppress
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -12,17 +11,20 @@ from yolo11_fast.graph import CapturedStep
 from yolo11_fast.graph.arguments import Call
 from yolo11_fast.graph.pool import CudaPool, device_obstacle
 from yolo11_fast.graph.rehearsal import NotCapturableError
+from yolo11_fast.graph.replayer import NotNowError
 from yolo11_fast.graph.step_graph import StepGraph
-from yolo11_fast.graph.trial import Trial
+from yolo11_fast.graph.trial import SCALES, Trial
+from yolo11_fast.guard.compare import at_falling_scales
+from yolo11_fast.guard.verdict import NOT_RUN, Kind, Verdict, attempt, unless
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.model import ModelSwap
-from yolo11_fast.integration.modules.first_call import IMAGES
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import as_stock
 
 Model = TypeVar("Model", bound=nn.Module)
 Batch = dict[str, Any]
 PART, LOSS_PART = "step graph", "loss inside the step graph"
+CHECKED_IMAGES = 2  # Stock needs more memory than we do.
 PADDING = {"batch_idx": -1, "cls": 0, "bboxes": 0}
 # Entries for plots and metrics. They differ in every batch, so no graph could hold them.
 DESCRIPTIONS = ("im_file", "ori_shape", "resized_shape", "ratio_pad", "rect_shape")
@@ -50,13 +52,13 @@ class ModelStep(CapturedStep):
         self.model, self._owner = model, owner
         self._settings: Hashable = None
         self._agrees_with_stock: bool | None = None
-        vars(model)["_fast_local"] = self
-        note(owner, PART, "no training step has run")
+        model._fast_local_step = self
+        note(owner, PART, NOT_RUN)
 
     def detach(self) -> None:
         self.release()
-        if vars(self.model).get("_fast_local") is self:
-            del vars(self.model)["_fast_local"]
+        if vars(self.model).get("_fast_local_step") is self:
+            del self.model._fast_local_step
 
     def accept_number_of_epochs(self) -> None:
         """With `time`, the trainer estimates it anew after each epoch, in the arguments that the model holds."""
@@ -71,10 +73,10 @@ class ModelStep(CapturedStep):
         call = Call((inputs,), {}, PADDING)
         graph = None if obstacle else self._step_graph_for(call)
         # An odd batch between replays is not worth a line in the report.
-        note(self._owner, PART, obstacle or (None if self._graphs else self.reason), loud=self.failed)
+        note(self._owner, PART, unless(obstacle or (None if self._graphs else self.reason)), loud=self.failed)
         if graph is None:
             return self._stock_loss(batch) if self._agrees_with_stock is False else self.model.uncaptured_loss(batch)
-        note(self._owner, LOSS_PART, loss_obstacle)
+        note(self._owner, LOSS_PART, unless(loss_obstacle))
         result = graph(call, self._turns)
         if loss_obstacle:
             return self.model.uncaptured_loss(batch, result)
@@ -88,18 +90,16 @@ class ModelStep(CapturedStep):
             return "the batch has no images", "the batch has no images"
         if obstacle := device_obstacle(batch["img"].device):
             return obstacle, obstacle
-        if getattr(model, "criterion", None) is None:
-            model.prepare_criterion()
-        loss_obstacle = criteria.capture_obstacle(model.criterion)
-        settings = model._fast_plan.failure, None if loss_obstacle else criteria.capture_key(model.criterion)
+        loss_obstacle = criteria.capture_obstacle(model.prepare_criterion())
+        settings = model._fast_plan.kernels, None if loss_obstacle else criteria.capture_key(model.criterion)
         if settings != self._settings:
             self._settings = settings
             self.release()
-        return loss_obstacle, None if _loss_only_joins_network_and_criterion(model) else loss_obstacle
+        return loss_obstacle, None if model.has_plain_loss() else loss_obstacle
 
     def _with_labels(self, batch: Batch) -> Batch:
         """The entries that the loss may read. Any other, such as a data set's own ids, would keep graphs away."""
-        plain = _loss_only_joins_network_and_criterion(self.model)
+        plain = self.model.has_plain_loss()
         names = batch.keys() & {"img", *PADDING} if plain else batch.keys() - DESCRIPTIONS
         inputs = {name: batch[name] for name in sorted(names)}
         labels = {name: inputs[name].to(batch["img"].device, non_blocking=True) for name in PADDING if name in inputs}
@@ -118,16 +118,18 @@ class ModelStep(CapturedStep):
 
     def _capture(self, call: Call, pool: CudaPool) -> StepGraph | None:
         graph = super()._capture(call, pool)
-        if graph is not None and self._agrees_with_stock is None and _loss_only_joins_network_and_criterion(self.model):
-            wrong = None
-            with suppress(torch.OutOfMemoryError):  # Stock may not fit at all. Each block has had a check of its own.
-                wrong = self._disagreement_with_stock(call.run(itemgetter("img"))[:IMAGES])
-            self._agrees_with_stock = wrong is None
-            if wrong:
-                raise NotCapturableError(f"the fused network disagreed with stock in its {wrong}, so it runs stock too")
+        if graph is not None and self._agrees_with_stock is None and self.model.has_plain_loss():
+            verdict = attempt(
+                lambda: self._compare_with_stock(call.run(itemgetter("img"))[:CHECKED_IMAGES], graph.rehearsal.draws)
+            )
+            if verdict.kind is Kind.UNCHECKED:
+                raise NotNowError(verdict.cause)
+            self._agrees_with_stock = bool(verdict)
+            if not verdict:
+                raise NotCapturableError(f"{verdict.cause}, so it runs stock too")
         return graph
 
-    def _disagreement_with_stock(self, images: Tensor) -> str | None:
+    def _compare_with_stock(self, images: Tensor, draws: bool) -> Verdict:
         """The graph has matched the uncaptured step, so this check of the one holds for the other.
 
         The criterion is left to its own check, since a rounding here may rightly move a label to another anchor.
@@ -137,12 +139,11 @@ class ModelStep(CapturedStep):
             with as_stock():
                 return self.model.forward(images)
 
-        trial = Trial(self.model, Call((images,), {}, {}))
-        expected = trial.observe_finite(trial.uncaptured(stock))
-        jittered = trial.observe(trial.uncaptured(stock, jittered=True))
-        return trial.disagreement(trial.observe(trial.uncaptured(self.model.forward)), expected, jittered)
+        trial = Trial(self.model, Call((images,), {}, {}), draws)
+        passes = trial.uncaptured(self.model.forward), trial.uncaptured(stock), trial.uncaptured(stock, jittered=True)
 
+        def compare(scale: float) -> Verdict:
+            ours, expected, jittered = (trial.observe(run, scale) for run in passes)
+            return trial.compare(ours, expected, jittered, "the fused network disagreed with stock")
 
-def _loss_only_joins_network_and_criterion(model: Any) -> bool:
-    """Models that take text or prompts override `loss` to pass them to the network."""
-    return model._fast_hands_logits_on and model.stock_class.loss.__qualname__ == "BaseModel.loss"
+        return at_falling_scales(compare, SCALES)

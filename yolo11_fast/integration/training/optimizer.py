@@ -14,15 +14,16 @@ from torch.optim import optimizer as optimizers
 
 from yolo11_fast.graph import ReplayedFunction
 from yolo11_fast.graph.tensors import same_layout
-from yolo11_fast.integration.modules.base import StockModule
-from yolo11_fast.integration.swap import Swap
+from yolo11_fast.integration.swap import StockClass, Swap
 from yolo11_fast.integration.training.muon import orthogonalise
 
 Group = dict[str, Any]
 PLAIN_SGD: Group = {"weight_decay": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False, "is_first_step": False}
 
 
-class FusedStepping(Swap, StockModule):
+class FusedStepping(Swap, StockClass):
+    _fast_local_muon: ReplayedFunction | None = None
+
     def obstacle(self) -> str | None:
         """Why the next step runs stock, or None."""
         own_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
@@ -45,9 +46,9 @@ class FusedStepping(Swap, StockModule):
 
     @property
     def orthogonalise(self) -> ReplayedFunction:
-        if "_fast_local" not in vars(self):
-            self._fast_local = ReplayedFunction(orthogonalise, max_graphs=1)
-        return self._fast_local
+        if self._fast_local_muon is None:
+            self._fast_local_muon = ReplayedFunction(orthogonalise, max_graphs=1)
+        return self._fast_local_muon
 
     def step(self, closure: Any = None) -> Any:
         if closure is not None or self.obstacle():
