@@ -83,6 +83,28 @@ def test_padding_and_interleaved_images_change_nothing(overlap, device):
     assert all(map(torch.equal, *(gradients(each.terms.sum(), predictions) for each in (result, plain))))
 
 
+@pytest.mark.gpu
+def test_a_graph_with_room_for_12_labels_replays_on_fewer_without_clearing_their_masks(device):
+    predictions = predict(SMALL, device)
+    static, static_masks = SMALL.labels((6, 6), device), torch.full((12, 16, 24), 255, dtype=torch.uint8, device=device)
+
+    def step(labels, masks):
+        terms = run(SMALL, predictions, labels, masks, overlap=False).terms
+        return terms.detach(), *gradients(terms.sum(), predictions)
+
+    step(static, static_masks)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step(static, static_masks)
+    for counts in ((7, 5), (0, 0), (1, 2)):
+        labels = SMALL.labels(counts, device)
+        masks = SMALL.masks(labels, (16, 24), overlap=False)
+        static.images.fill_(-1)
+        for buffer, live in zip((*static, static_masks), (*labels, masks), strict=True):
+            buffer[: len(live)] = live
+        graph.replay()
+        assert all(map(torch.equal, replayed, step(labels, masks)))
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
 def test_the_dtype_of_masks_changes_nothing(dtype, device):
     predictions, labels = predict(SMALL, device), SMALL.labels((3, 2), device)

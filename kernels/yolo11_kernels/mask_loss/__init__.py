@@ -38,18 +38,10 @@ class Tile(NamedTuple):
 
 @cache
 def _tiles(row_bytes: int) -> tuple[Tile, ...]:
-    """`row_bytes` is what one pixel's prototypes take."""
-    small = (Tile(8, 8, 128, 4), Tile(4, 8, 128, 2), Tile(4, 8, 128, 4))
-    if row_bytes > 64:
-        return small
-    return (
-        Tile(8, 16, 256, 4),
-        Tile(8, 8, 256, 2),
-        Tile(8, 16, 128, 4),
-        Tile(16, 16, 256, 8),
-        Tile(4, 8, 128, 1),
-        *small,
-    )
+    """`row_bytes` is what one pixel's prototypes take. A tile of more than 8 KiB would crowd the registers."""
+    large = Tile(8, 16, 256, 4), Tile(8, 16, 256, 8), Tile(8, 8, 256, 4), Tile(8, 8, 256, 2), Tile(8, 8, 128, 4)
+    fitting = [tile for tile in large if tile.rows * tile.columns * row_bytes <= 8192]
+    return (*fitting, Tile(4, 8, 128, 4), Tile(4, 8, 128, 2))
 
 
 def _padded(task: Task) -> int:

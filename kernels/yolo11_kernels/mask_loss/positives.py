@@ -69,7 +69,7 @@ def _first_pixel_from(share: tl.tensor, pixels: tl.tensor, is_rounded: tl.tensor
     return tl.where(is_rounded, (edge + 8388608.0) - 8388608.0, tl.ceil(edge)).to(tl.int32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["counts"])
 def list_positives(
     levels: Levels,
     coefficients: Maps,
