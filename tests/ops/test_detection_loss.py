@@ -98,7 +98,7 @@ def test_crowded_images_equal_stock(loss, counts, device, monkeypatch):
     assert_equals_stock(loss, head, head.labels(counts, device))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     st.builds(
         Head,

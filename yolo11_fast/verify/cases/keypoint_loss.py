@@ -41,8 +41,8 @@ CASES = [
     _row("17-keypoints", "tiny", SMALL, (4, 2), dtypes=FP32 + FP16),
     _row("no-labels", "edge", SMALL, 0, dtypes=FP32),
     _row("40-keypoints-2-values", "edge", Head(3, (64, 64), 3, layout="joined"), (1, 0, 12), (40, 2), dtypes=FP32),
-    _row("b16-640-14-boxes", "model", Head(16, (640, 640), 1), 14, compiled=True),
+    _row("b16-640-14-boxes", "model", Head(16, (640, 640), 1), 14),
     _row("b16-640-joined", "model", Head(16, (640, 640), 1, layout="joined"), 14, dtypes=FP16),
     _row("b16-640-133-keypoints", "model", Head(16, (640, 640), 1), 14, (133, 3), dtypes=FP16),
-    _row("b4-640-uneven", "model", Head(4, (640, 640), 1), (1, 0, 1000, 3), filling=True, dtypes=FP16),
+    _row("b4-640-uneven", "model", Head(4, (640, 640)), (1, 0, 1000, 3), filling=True, dtypes=FP16, compiled=True),
 ]
