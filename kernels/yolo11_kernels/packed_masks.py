@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from yolo11_kernels.bilinear import neighbours
 from yolo11_kernels.choices import choose
 from yolo11_kernels.launch import cdiv, on_device_of
 from yolo11_kernels.match_detections.claims import image_of
@@ -95,14 +96,6 @@ def masks_of_detections(
 
 
 @triton.jit
-def _neighbours(place: tl.tensor, scale: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Along one axis: the two places of the source that bilinear resizing blends, and the share of the second."""
-    source = tl.maximum(tl.fma(scale, place.to(tl.float32) + 0.5, -0.5), 0.0)
-    first = tl.minimum(source.to(tl.int32), length - 1)
-    return first, tl.minimum(first + 1, length - 1), source - first.to(tl.float32)
-
-
-@triton.jit
 def _coverage(pointers: tl.tensor, inside: tl.tensor, number: tl.tensor) -> tl.tensor:
     values = tl.load(pointers, inside, other=0).to(tl.float32)
     return values if number is None else (inside & (values == number)).to(tl.float32)
@@ -139,8 +132,8 @@ def pack_dense_masks(
     if scales is None:
         coverage = _coverage(masks + y * strides[1] + x * strides[2], inside, number)
     else:
-        top, bottom, down = _neighbours(y, scales[0], source_height)
-        left, right, across = _neighbours(x, scales[1], source_width)
+        top, bottom, down = neighbours(y, scales[0], source_height)
+        left, right, across = neighbours(x, scales[1], source_width)
         upper, lower, left, right = (
             masks + top * strides[1],
             masks + bottom * strides[1],

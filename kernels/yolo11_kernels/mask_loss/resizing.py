@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from yolo11_kernels.bilinear import neighbours
 from yolo11_kernels.levels import Maps, Place, disguised, load_channels, revealed, store_channels
 
 
@@ -47,19 +48,11 @@ def nearest(size: Size, place: Place) -> Place:
 
 
 @triton.jit
-def _neighbours(index: tl.tensor, scale: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """The two pixels of the source between which a pixel lies, and their weights."""
-    position = tl.maximum((index.to(tl.float32) + 0.5) * scale - 0.5, 0.0)
-    before = tl.minimum(position.to(tl.int32), length - 1)
-    share = position - before.to(tl.float32)
-    return (before, tl.minimum(before + 1, length - 1)), (1 - share, share)
-
-
-@triton.jit
 def bilinear(maps: Maps, size: Size, place: Place, channel: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """(pixels, channels) in fp32, from maps of `size`."""
-    rows, row_weights = _neighbours(place.row, size.row_scale, revealed(size.height))
-    columns, column_weights = _neighbours(place.column, size.column_scale, revealed(size.width))
+    top, bottom, down = neighbours(place.row, size.row_scale, revealed(size.height))
+    left, right, across = neighbours(place.column, size.column_scale, revealed(size.width))
+    rows, columns, row_weights, column_weights = (top, bottom), (left, right), (1 - down, down), (1 - across, across)
     values = tl.zeros((place.row.shape[0], channel.shape[0]), tl.float32)
     for corner in tl.static_range(4):
         source = _pixels(size, place.image, rows[corner // 2], columns[corner % 2], place.mask)
@@ -72,8 +65,8 @@ def bilinear(maps: Maps, size: Size, place: Place, channel: tl.tensor, wanted: t
 def _reader(source: tl.tensor, step: tl.tensor, scale: tl.tensor, length: tl.tensor, resized: tl.tensor) -> tl.tuple:
     """The `step`-th resized pixel that may have read `source`, and the weight with which it did."""
     index = tl.floor((source.to(tl.float32) - 0.5) / scale - 0.5).to(tl.int32) + step
-    pixels, weights = _neighbours(index, scale, length)
-    weight = tl.where(pixels[0] == source, weights[0], 0.0) + tl.where(pixels[1] == source, weights[1], 0.0)
+    first, second, share = neighbours(index, scale, length)
+    weight = tl.where(first == source, 1 - share, 0.0) + tl.where(second == source, share, 0.0)
     return index, tl.where((index >= 0) & (index < resized), weight, 0.0)
 
 
