@@ -18,6 +18,7 @@ from virtual_gpu.build import cache_folder
 
 LABELS_PER_IMAGE = 14  # About what a mosaic of COCO has.
 MOST_STEPS_BEFORE_REPLAY = 8
+SHAPED_BY_VALUES = ("nonzero", "masked_select", "index")
 Batch = dict[str, torch.Tensor]
 
 
@@ -148,5 +149,7 @@ def accelerated(network: Any, batch: Batch) -> Step:
         replaying_steps += bool(stats.replays)
         if replaying_steps == 2:  # The first one also checks the graphs.
             inside, outside = ([launch for launch, replayed in log if replayed == wanted] for wanted in (True, False))
+            if stats.host_waits and any(launch.name in SHAPED_BY_VALUES for launch in outside):
+                raise SystemExit(f"Shapes in the step depend on uncomputed values.\n{yolo11_fast.report(network)}")
             return Step(inside, outside, stats.host_waits, saved_bytes)
     raise SystemExit(f"The step was never replayed.\n{yolo11_fast.report(network)}")
