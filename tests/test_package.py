@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 
+from tests.launches import VIRTUAL
 from tests.support import SMALL
 
 
@@ -39,7 +40,8 @@ def test_wheel_trains_and_checks_outside_the_checkout(tmp_path, data, pytestconf
     assert any(name.endswith("LICENSE") for name in names)
 
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    paths = [site, *([pytestconfig.rootpath / "tools" / "virtual-gpu"] if VIRTUAL else [])]
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}}
     where = python("-c", "import yolo11_fast, yolo11_kernels; print(yolo11_fast, yolo11_kernels)", **outside)
     assert where.count(str(site)) == 2
     command = site / "bin" / "yolo11-fast"
@@ -53,4 +55,4 @@ def test_wheel_trains_and_checks_outside_the_checkout(tmp_path, data, pytestconf
         "amp=False",
     ]
     assert "psa_attention" in python(command, "train", *options, **outside)
-    assert "dfl_decode" in python(command, "check", "--match", "dfl_decode", **outside)
+    assert "dfl_decode" in python(command, "check", "--match", "dfl_decode.*: float16", **outside)

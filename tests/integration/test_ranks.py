@@ -32,10 +32,10 @@ def train_one_rank(rank, store):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    stock = detection_model()
+    stock = detection_model().cuda()
     ours = accelerate(copy.deepcopy(stock), skip=["norm"])
     torch.manual_seed(rank)
-    batch = random_batch((0, 0) if rank else (2, 3))  # One rank has no labels.
+    batch = random_batch((0, 0) if rank else (2, 3), device="cuda")  # One rank has no labels.
     gradients = []
     for model in (ours, stock):
         parallel = DistributedDataParallel(model, find_unused_parameters=True, broadcast_buffers=False)
@@ -46,13 +46,10 @@ def train_one_rank(rank, store):
     distributed.destroy_process_group()
 
 
-@pytest.mark.interpreter
+@pytest.mark.gpu
 def test_two_ranks_reduce_stocks_gradients(tmp_path, monkeypatch, pytestconfig):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    script = (
-        "import sys; from yolo11_fast.verify.interpreter_fixes import fix_interpreter; fix_interpreter()\n"
-        "from tests.integration.test_ranks import train_one_rank; train_one_rank(int(sys.argv[1]), sys.argv[2])"
-    )
+    script = "import sys, tests.integration.test_ranks as test; test.train_one_rank(int(sys.argv[1]), sys.argv[2])"
     commands = [[sys.executable, "-c", script, str(rank), tmp_path / "store"] for rank in range(2)]
     ranks = [subprocess.Popen(command, cwd=pytestconfig.rootpath) for command in commands]
     try:

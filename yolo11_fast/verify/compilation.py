@@ -13,6 +13,7 @@ As a program, this prints what the compiler reports for the table of cases, and 
 
 import re
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,9 +48,10 @@ class Compiled:
 
 
 def _describe(kernel: Any) -> Compiled:
-    cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    with tempfile.NamedTemporaryFile(buffering=0) as cubin:
+        cubin.write(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     usage = {key: int(value) for key, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing)}
     ptx = kernel.asm["ptx"]
     return Compiled(
@@ -73,6 +75,7 @@ def compile_for(target: int) -> Iterator[list[Compiled]]:
         get_current_device=lambda: f"sm_{target}",  # Kernel caches are keyed by device.
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", target, 32),
+        utils=SimpleNamespace(unload_module=lambda module: None),  # A kernel that has run may be collected meanwhile.
     )
 
     def run(self: JITFunction, *args: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> None:
@@ -87,7 +90,7 @@ def compile_for(target: int) -> Iterator[list[Compiled]]:
 
     with (
         patch.object(JITFunction, "run", run),
-        patch.object(driver, "_active", fake_driver),
+        patch.dict(vars(driver), _active=fake_driver, active=fake_driver),  # Triton 3.4 has the second name.
         patch.object(launch, "assumed_gpu", launch.assumed_gpu._replace(capability=target)),
         dispatch.switched(dispatch.Mode.COMPILE_ONLY),
     ):

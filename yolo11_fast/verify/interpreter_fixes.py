@@ -2,7 +2,7 @@
 
 bf16 *arithmetic* raises instead of returning garbage: upcast right after loading, and downcast
 only for tl.dot and tl.store.
-Uses Triton internals; verified on 3.6.0 and 3.8.0.
+Uses Triton internals; verified on 3.4.0, 3.6.0 and 3.8.0.
 """
 
 from functools import cache
@@ -31,7 +31,7 @@ def fix_interpreter() -> None:
     patched_modules: set[str] = set()
     real_cast, real_dot, real_binary = builder.cast_impl, builder.create_dot, builder.binary_op
     real_check = interpreter.ReduceScanOpInterface.check_tensor
-    real_patch, real_run = interpreter._patch_lang_tensor, InterpretedFunction.run
+    real_patch, real_run = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
 
     def cast(
         x: TensorHandle, dtype: tl.dtype
@@ -51,12 +51,12 @@ def fix_interpreter() -> None:
         real_check(self, inputs)
         _forbid_bf16(*inputs)
 
-    # Triton 3.6 calls int() on a 1-D array, which NumPy 2.4+ rejects.
-    def patch_tensor(tensor: Any, scope: Any) -> None:
-        real_patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+    # Up to 3.6, Triton calls int() on a 1-D array, which NumPy 2.4+ rejects. Triton 3.4 has no scope to undo a patch.
+    def patch_tensor(tensor: Any, *scope: Any) -> None:
+        real_patch(tensor, *scope)
+        (scope[0].set_attr if scope else setattr)(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def run(self: InterpretedFunction, *args: Any, **kwargs: Any) -> Any:
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         patched_modules.clear()
         return real_run(self, *args, **kwargs)
 
@@ -73,4 +73,4 @@ def fix_interpreter() -> None:
     builder.create_maxnumf = lambda a, b: builder.binary_op(a, b, np.fmax)  # 3.6 propagates NaN; 3.8 and PTX don't.
     builder.create_minnumf = lambda a, b: builder.binary_op(a, b, np.fmin)
     interpreter._patch_lang_tensor = patch_tensor
-    InterpretedFunction.run, InterpretedFunction.__call__ = run, call
+    interpreter.GridExecutor.__call__, InterpretedFunction.__call__ = run, call
