@@ -188,6 +188,13 @@ def test_only_the_running_code_counts_and_not_its_file(role, load, tmp_path):
     assert "source is gone" in verdict_on(role, gone).cause
 
 
+def test_a_class_or_a_module_can_fill_a_role_but_not_one_that_imports_as_it_runs(role, load):
+    assert Recogniser().recognise(role, load().Job)
+    importing = load("    total =", "    from tests import support\n    total =")
+    teach(role, importing.Job)
+    assert verdict_on(role, importing).cause == "helper imports tests as it runs, which is not followed"
+
+
 def test_a_notebook_cell_is_known(role, monkeypatch):
     monkeypatch.setitem(linecache.cache, "<cell>", (len(STOCK), None, STOCK.splitlines(True), "<cell>"))
     notebook = ModuleType("__main__")

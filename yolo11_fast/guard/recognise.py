@@ -38,7 +38,7 @@ class Role:
     probe: Callable[[Any], Verdict]
     # Objects whose code goes into a table: from the installed package, and from networks that the user has named.
     examples: Callable[[Sequence[nn.Module]], Iterable[Any]]
-    # Globals and methods that may be anything: the fused form uses them afresh, or never runs where they matter.
+    # Globals, imports and methods that may be anything: the fused form uses them afresh, or they do not matter to it.
     honours: tuple[str, ...] = ()
     # Methods of a library that it stands in for too, such as (nn.SiLU, "forward"). They must be the library's own.
     library: tuple[tuple[Any, str], ...] = ()
@@ -83,7 +83,7 @@ class Reading:
     @staticmethod
     def holder_of(owner: Any) -> type | ModuleType:
         """A swapped object names its own class in `stock_class`."""
-        return owner if isinstance(owner, ModuleType) else getattr(type(owner), "stock_class", type(owner))
+        return owner if isinstance(owner, (ModuleType, type)) else getattr(type(owner), "stock_class", type(owner))
 
     def _untouched(self, owner: Any, name: str) -> None:
         function = self.watch.lookup(owner, name)
@@ -132,6 +132,9 @@ class Reading:
         if (source := source_of(function)) is None:
             self.opaque.append(f"{label} is a lambda, or its source is gone or has changed since it was imported")
             return
+        for module in sorted(reads_of(code).imports - {*self._role.honours}):
+            if not is_library(module):
+                self.opaque.append(f"{label} imports {module} as it runs, which is not followed")
         defaults = [*(function.__defaults__ or ()), *sorted((function.__kwdefaults__ or {}).items())]
         bindings = {"defaults": self._describe(tuple(defaults), f"a default of {label}"), "decorators": wrappers}
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -190,7 +193,7 @@ class Recogniser:
         self._readings: dict[str, dict[Any, Reading]] = {}
 
     def recognise(self, role: Role, owner: Any, *, probing: bool = True) -> Verdict:
-        """Whether the fused form may stand in for the code of `owner`, an object or a Python module. Ask at each call.
+        """Whether the fused form may stand in for the code of `owner`, an object, class or module. Ask at each call.
 
         The facts are the probe's, and under "reads" the attributes that the code names on `self`. With `probing` off,
         code that needs a probe stays unchecked.
