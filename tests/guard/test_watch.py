@@ -187,6 +187,12 @@ def test_what_the_code_changes_is_seen_and_can_be_put_back():
     assert (GAIN, STATE, hasattr(Layer, "calls"), watch.change()) == (1.0, {"schedule": {"gain": 1.0}}, False, None)
 
 
+def test_a_write_to_a_tensor_outside_the_layers_is_undone_and_named():
+    steps = torch.zeros(())
+    assert "it writes to steps" in watched(Layer(lambda self, x: x * steps.add_(1))).obstacle
+    assert steps == 0
+
+
 def test_a_watch_that_is_consulted_meanwhile_is_included(monkeypatch):
     swaps = Watch()
     swaps.lookup(Settings, "read")

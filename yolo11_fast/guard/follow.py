@@ -11,20 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from logging import Logger
-from types import (
-    BuiltinFunctionType,
-    CellType,
-    CodeType,
-    FrameType,
-    FunctionType,
-    MethodType,
-    ModuleType,
-)
+from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from yolo11_fast.guard.reads import Start, is_library, reads_of
 from yolo11_fast.guard.source import nested_code
@@ -48,13 +41,14 @@ def following(watch: Watch) -> Iterator[Watch]:
 
     So does each watch that is consulted meanwhile: that covers the known code which a swap stands in for.
     """
-    collecting = gc.isenabled()
+    follower, collecting = _Follower(watch), gc.isenabled()
     gc.disable()  # A finaliser would pass for a part of the step.
     try:
         # Backward passes run on this thread too, where they are seen.
-        with torch.autograd.set_multithreading_enabled(False), profiled_by(_Follower(watch).on_event):
+        with torch.autograd.set_multithreading_enabled(False), profiled_by(follower.on_event):
             yield watch
     finally:
+        follower.undo_writes()
         if collecting:
             gc.enable()
 
@@ -78,6 +72,14 @@ class _Follower:
         # Code that holds an object in a variable may take any attribute from it that the code names at all.
         self._held: list[tuple[Any, str]] = []
         self._loose: set[str] = set()
+        self._outside: list[tuple[str, Tensor, int, Tensor]] = []  # Tensors of no watched module: version and copy.
+
+    def undo_writes(self) -> None:
+        for label, tensor, version, saved in self._outside:
+            if tensor._version != version:
+                self._watch.obstacle = f"it writes to {label}, which belongs to no layer"
+                with _disable_current_modes():
+                    tensor.data.copy_(saved)
 
     def on_event(self, frame: FrameType, event: str, _: Any) -> None:
         if self._opaque is not None:
@@ -174,7 +176,9 @@ class _Follower:
                 else f"it uses {label}, which cannot be watched"
             )
         elif isinstance(value, Tensor):
-            self._watch.tensor(value)
+            if self._watch.tensor(value) and not (value.requires_grad or value.is_inference()):
+                with _disable_current_modes():
+                    self._outside.append((label, value, value._version, value.clone()))
         elif isinstance(value, dict | list | set | deque | tuple | frozenset | np.ndarray):
             self._members += value.size if isinstance(value, np.ndarray) else len(value)
             if self._members > MOST_MEMBERS:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 # Their code is taken as it comes, so long as nobody has replaced it.
 LIBRARIES = {*sys.stdlib_module_names, "torch", "torchvision", "triton", "numpy", "scipy", "cv2", "PIL"}
+LIBRARIES |= {"typing_extensions", "packaging", "sympy"}  # PyTorch calls these.
 _OURS = {"yolo11_fast", "yolo11_kernels"}
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 _NOT_STEPS = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP")

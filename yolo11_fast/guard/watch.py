@@ -108,12 +108,14 @@ class Watch:
                 if isinstance(value, Tensor) and not any(value is container.get(name) for name in ignored):
                     self.tensor(value)
 
-    def tensor(self, tensor: Tensor) -> None:
-        if tensor.layout == torch.strided and self._is_new(id(tensor)):
+    def tensor(self, tensor: Tensor) -> bool:
+        """Returns whether it is new to this watch."""
+        if is_new := tensor.layout == torch.strided and self._is_new(id(tensor)):
             self._tensors.append(tensor)
             self._storages.append(tensor.untyped_storage())
             self._tensor_states[0].append(tensor.data_ptr())
             self._tensor_states[1].append(tensor.requires_grad)
+        return is_new
 
     def tree(self, root: nn.Module, prefix: str = "") -> None:
         """Watch each module's class, attributes, children, parameters, buffers and hooks, and the options it holds."""

@@ -85,9 +85,9 @@ def report(model: Any) -> Report:
         check_module(model)
     trainer, predictor = model if is_trainer else vars(model).get("trainer"), vars(model).get("predictor")
     network = model.model if is_trainer or is_yolo(model) else model
-    entries = list(_network_entries("model", network))
+    entries = list(_network_entries("model", network, placed=is_trainer))
     if trainer is not None:
-        trained = list(_network_entries("training", getattr(trainer, "model", None)))
+        trained = list(_network_entries("training", getattr(trainer, "model", None), placed=True))
         # Training ends by loading a fresh copy, of which there is nothing to say until it has run.
         entries = [entry for entry in entries if entry.verdict != NOT_RUN or is_trainer or not trained]
         shown = {(entry.part, entry.verdict) for entry in entries}
@@ -110,7 +110,7 @@ def _noted(scope: str, owner: object) -> list[Entry]:
     return [_entry(scope, part, verdict) for part, verdict in notes_of(owner).items()]
 
 
-def _network_entries(scope: str, network: Any) -> Iterator[Entry]:
+def _network_entries(scope: str, network: Any, placed: bool) -> Iterator[Entry]:
     if not isinstance(network, nn.Module):  # An exported model is a path.
         return
     groups: dict[tuple[str, Verdict], list[str]] = defaultdict(list)
@@ -118,7 +118,7 @@ def _network_entries(scope: str, network: Any) -> Iterator[Entry]:
     for name, module in network.named_modules():
         verdicts = notes_of(module)
         if isinstance(module, ModuleSwap) and hasattr(type(module), "role"):
-            states[name] = module.swap_state()
+            states[name] = module.swap_state(placed=placed)
             if states[name] == NOT_RUN:  # Its parent's op may stand in for it, as attention does for its `pe`.
                 states[name] = states.get(name.rpartition(".")[0], NOT_RUN)
             verdicts = {module.part: states[name]}

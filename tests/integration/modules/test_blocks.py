@@ -427,7 +427,9 @@ def test_torch_compile_takes_a_swapped_block_whole(device, strict):
 
     ours.compile(fullgraph=True, backend=backend)
     assert_agree(ours, stock, device)
-    assert len(graphs) == 1 and {entry.state for entry in report(ours).entries} == {"accelerated"}
+    compiled = len(graphs)
+    assert_agree(ours, stock, device)
+    assert len(graphs) == compiled and {entry.state for entry in report(ours).entries} == {"accelerated"}
     assert all(f"yolo11_fast.{op}" in "".join(graphs) for op in ("batch_norm_act", "sppf_pool", "psa_attention"))
 
 

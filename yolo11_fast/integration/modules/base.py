@@ -124,12 +124,17 @@ class ModuleSwap(Swap, StockClass):
         _record(self._fast_record.serial, self.kernel_op, before)
         return result
 
-    def swap_state(self) -> Verdict:
-        """For `report`: what stands in the way now, or else how the module has fared."""
+    def swap_state(self, *, placed: bool) -> Verdict:
+        """What stands in the way now, or else how it has fared. Unless `placed`, it may yet move to a GPU."""
         replaced = "its forward is replaced" if attachment(self) == "a replaced forward" else None
         verdict = unless(replaced) and self.code_verdict(probing=False) and unless(self.child_obstacle())
         outcome, weight = self._fast_record.outcome, next(self.parameters(), None)
-        if verdict and not outcome and weight is not None and (weight.is_cuda or not torch.cuda.is_available()):
+        if (
+            verdict
+            and not outcome
+            and weight is not None
+            and (placed or weight.is_cuda or not torch.cuda.is_available())
+        ):
             verdict = unless(dispatch.obstacle(weight))
         return verdict and outcome
 

@@ -107,8 +107,8 @@ def check_block(block: nn.Module, x: Tensor, gradients: bool, autocast: torch.dt
 
     def at(scale: float | None) -> Verdict:
         def side(dtype: torch.dtype | None = None, copies: int = 1) -> dict[str, Tensor]:
-            with nullcontext() if all_known else _contained():
-                replica = replicate(block, dtype=dtype)
+            replica = replicate(block, dtype=dtype)
+            with nullcontext() if all_known else _contained(replica):
                 seen = observe_block(replica, sample.to(dtype), scale, None if dtype else autocast, copies)
             if images < len(x):
                 seen.pop("running_var", None)  # Its correction for bias depends on the size of the batch.
@@ -123,9 +123,9 @@ def check_block(block: nn.Module, x: Tensor, gradients: bool, autocast: torch.dt
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
+def _contained(replica: nn.Module) -> Iterator[None]:
     """Whatever unknown layers change outside themselves is put back, and they must give the same result each time."""
-    watch = Watch()
+    watch = Watch(within=Watch(replica))
     try:
         with private_draws() as draws, following(watch):
             yield
