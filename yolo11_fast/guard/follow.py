@@ -31,8 +31,8 @@ _STEADY = {
     *("keyword", "types", "typing", "warnings"),
 }
 _UNSTEADY_BUILTINS = (open, input, eval, exec, globals)
-# Kernel launches, imports and operators call back into Python for their own ends.
-_OPAQUE = ("triton", "yolo11_kernels", "importlib", "torch.cuda")
+# Kernel launches, imports, operators and a simulated device call back into Python for their own ends.
+_OPAQUE = ("triton", "yolo11_kernels", "importlib", "torch.cuda", "virtual_gpu")
 
 
 @contextmanager
