@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from yolo11_fast.guard.verdict import NOT_RUN, unless, unsupported
+from yolo11_fast.guard.verdict import AGREES, NOT_RUN, unless, unsupported
 from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, ListSwap
+from yolo11_fast.integration.criterion.capture import Capture
 from yolo11_fast.integration.criterion.check import tried
 from yolo11_fast.integration.criterion.entry import LOGITS_ENTRY
 from yolo11_fast.integration.criterion.forms import assigners_of, read_settings
@@ -20,12 +21,12 @@ from yolo11_fast.ops.label_flag import LabelFlag
 UNKNOWN = "it is not built like YOLO11's loss"
 
 
-def accelerate_criterion(criterion: Any, plan: Plan) -> None:
+def accelerate_criterion(criterion: Any, plan: Plan | None = None) -> Any:
     """Swap in, in place, what a probe shows to be the same, and note why the rest stays stock."""
-    branches = branch_losses(criterion)
+    branches, plan = branch_losses(criterion), plan or Plan()
     if not branches or not callable(criterion):
         note(criterion, LOSS_PART, unsupported(UNKNOWN))
-        return
+        return criterion
     for branch in branches.values():
         BranchSwap.install(branch, decode="decode" not in plan.skip, loss="loss" not in plan.skip)
         note(branch, LOSS_PART, unless(obstacle := branch.loss_obstacle()) and NOT_RUN)
@@ -36,6 +37,7 @@ def accelerate_criterion(criterion: Any, plan: Plan) -> None:
         criterion.gather_notes()
     vars(criterion)["_fast_plan"] = plan
     _plain_obstacle(criterion)  # Its probe belongs here, not in the first step.
+    return criterion
 
 
 def restore_criterion(criterion: Any) -> None:
@@ -50,6 +52,13 @@ def takes_levels(criterion: Any) -> bool:
         return False
     owners = {criterion, *branch_losses(criterion).values()}
     return all(isinstance(owner, ListSwap) or criterion._fast_plan.recognise(LOGITS_ENTRY, owner) for owner in owners)
+
+
+def capture_of(criterion: Any) -> Capture:
+    if obstacle := capture_obstacle(criterion):
+        return Capture(unsupported(obstacle))
+    padding = {"batch_idx": -1, "cls": 0, "bboxes": 0}
+    return Capture(AGREES, capture_key(criterion), padding, lambda batch: {k: batch[k] for k in padding if k in batch})
 
 
 def capture_obstacle(criterion: Any) -> str | None:
