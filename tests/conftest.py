@@ -37,12 +37,12 @@ os.environ["YOLO11_FAST_KNOWN_CODE"] = f"{_config.name}/known.json"
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests.launches import VIRTUAL  # noqa: E402
+from yolo11_fast.bench.worker import mend_interpreter  # noqa: E402
 from yolo11_fast.ops import dispatch  # noqa: E402
-from yolo11_fast.verify.interpreter_fixes import fix_interpreter  # noqa: E402
 from yolo11_fast.verify.shapes_dataset import generate_dataset  # noqa: E402
+from yolo11_fast.versions import KERNEL_OBSTACLE  # noqa: E402
 
-if dispatch.INTERPRETING:
-    fix_interpreter()
+mend_interpreter()
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=10, suppress_health_check=list(HealthCheck)
@@ -51,6 +51,8 @@ settings.load_profile("seeded")
 
 
 def pytest_report_header():
+    if KERNEL_OBSTACLE:
+        return f"no kernel runs: {KERNEL_OBSTACLE}"
     return f"kernels run on: {'the interpreter' if dispatch.INTERPRETING else torch.cuda.get_device_name()}"
 
 

@@ -1,5 +1,7 @@
 """Models, batches and arguments that the tests of the integration share."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -15,6 +17,13 @@ from yolo11_fast.ops import dispatch
 
 SMALL = str(Path(__file__).with_name("small.yaml"))
 OLDEST = ultralytics.__version__ == "8.3.0"
+
+
+def python(*arguments, **options):
+    """What a new Python process prints, which must succeed."""
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def detection_model(config=SMALL, classes=3, model_class=DetectionModel, **options):

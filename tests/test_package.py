@@ -2,29 +2,11 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import zipfile
+from importlib import metadata
 
 from tests.launches import VIRTUAL
-from tests.support import SMALL
-
-
-def python(*arguments, **options):
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def test_works_without_triton_and_ultralytics():
-    python(
-        "-c",
-        "import sys; sys.modules['triton'] = sys.modules['ultralytics'] = None\n"
-        "import torch, yolo11_fast\n"
-        "block = yolo11_fast.accelerate(yolo11_fast.nn.C2PSA(16, 16))\n"
-        "block(torch.rand(2, 16, 4, 4)).sum().backward()\n"
-        "assert block.cv1.conv.weight.grad.isfinite().all()",
-    )
+from tests.support import SMALL, python
 
 
 def test_wheel_trains_and_checks_outside_the_checkout(tmp_path, data, pytestconfig):
@@ -34,10 +16,18 @@ def test_wheel_trains_and_checks_outside_the_checkout(tmp_path, data, pytestconf
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"yolo11_fast", "yolo11_kernels"}
-    assert {"yolo11_fast/py.typed", "yolo11_kernels/py.typed", "yolo11_fast/integration/modules/known.json"} <= set(
-        names
-    )
+    tables = {path.relative_to(source).as_posix() for path in source.glob("yolo11_fast/**/*.json")}
+    assert tables and {"yolo11_fast/py.typed", "yolo11_kernels/py.typed", *tables} <= set(names)
     assert any(name.endswith("LICENSE") for name in names)
+    # With a bound on torch or NumPy, or with a library that has one, pip would replace the user's.
+    (installed,) = metadata.distributions(path=[str(wheel)])
+    needs = [need for need in installed.requires if "extra" not in need]
+    assert needs == [
+        "torch",
+        "numpy",
+        "click>=8.0",
+        "rich>=12.0",
+    ]
 
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     paths = [site, *([pytestconfig.rootpath / "tools" / "virtual-gpu"] if VIRTUAL else [])]

@@ -18,8 +18,8 @@ from yolo11_fast.bench.timer import CannotTimeError, is_virtual, kernel_device, 
 from yolo11_fast.bench.worker import JobError, mend_interpreter
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.report import report
-from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.known_code import add_code
+from yolo11_fast.versions import KERNEL_OBSTACLE, TORCH_OBSTACLE
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 words_argument = click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
@@ -180,11 +180,14 @@ def load_model(words: Sequence[str]) -> tuple[Any, dict[str, Any]]:
 
 @click.group(cls=Commands)
 @click.version_option(package_name="yolo11_fast")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Fused Triton kernels that make YOLO11 train faster on NVIDIA GPUs.
 
     train, val and predict take what `yolo` takes, as in: yolo11-fast detect train data=coco8.yaml
     """
+    if TORCH_OBSTACLE and context.invoked_subcommand not in MODES:
+        raise click.ClickException(TORCH_OBSTACLE)
 
 
 @main.command()
@@ -235,8 +238,8 @@ def check(match: str, full_size: bool, candidates: bool) -> None:
     interpreting = kernel_device().type == "cpu"
     if full_size and (interpreting or is_virtual()):
         raise click.UsageError("--full-size needs a real GPU")
-    if not dispatch.HAS_TRITON:
-        raise click.ClickException("Triton is not installed. PyTorch's CUDA builds for Linux bring it.")
+    if KERNEL_OBSTACLE:
+        raise click.ClickException(f"{KERNEL_OBSTACLE}. PyTorch's CUDA builds for Linux bring the right one.")
     scenario = Scenario(Path(tempfile.mkdtemp(prefix="yolo11-fast-check-")))
     with clear_errors():
         parts = ["check", "check-edges", *["check-candidates"] * candidates, *["check-full-size"] * full_size]

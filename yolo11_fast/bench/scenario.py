@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yolo11_fast.verify.shapes_dataset import generate_dataset
-
 
 class Task(NamedTuple):
     suffix: str  # Of its models' names.
@@ -112,6 +110,8 @@ class Scenario:
             self._rehearsal_model.write_text(json.dumps(model | {"backbone": REHEARSAL_BACKBONE, "head": head}))
         finished = self._generated / "finished"
         if not self["data"] and not finished.exists():
+            from yolo11_fast.verify.shapes_dataset import generate_dataset  # `check` works without Matplotlib.
+
             images, size = self._generated_shape
             sizes: dict[str, Any] = {"train": images, "val": max(images // 8, 4), "size": size, "classes": task.classes}
             generate_dataset(self._generated, task=self.task, kpt_shape=COCO_KEYPOINTS, **sizes)

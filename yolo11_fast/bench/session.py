@@ -8,7 +8,6 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedC
 
 from yolo11_fast.bench.answer import answer
 from yolo11_fast.bench.jobs import Job, Runner
-from yolo11_fast.bench.plots import convergence_plot, ratio_plot
 from yolo11_fast.bench.results import Key, Results, Row, describe_machine
 from yolo11_fast.bench.scenario import Scenario
 from yolo11_fast.bench.tables import row_tables, target_table
@@ -61,6 +60,8 @@ class Session:
 
     def show(self, conclusion: Sequence[str] = ()) -> None:
         """A rehearsal builds the same tables and plots, and throws them away."""
+        from yolo11_fast.bench.plots import convergence_plot, ratio_plot  # `check` works without Matplotlib.
+
         rows, rehearsing = self.results.rows, self.scenario.rehearsing
         console = Console(file=io.StringIO()) if rehearsing else self.console
         if not console.is_terminal:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
+from torch.utils import _pytree as pytree  # PyTorch 2.2 lacks some of its names.
 
 from yolo11_fast.graph.pool import device_obstacle
 from yolo11_fast.graph.tensors import copy_all, layout, tensors_in
@@ -17,7 +17,7 @@ class Call:
     """`padded` gives a filler for the keywords or dictionary entries whose number of rows varies."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], padded: Mapping[str, float]) -> None:
-        named, self.structure = tree_flatten_with_path((args, kwargs))
+        named, self.structure = pytree.tree_flatten_with_path((args, kwargs))
         self.paths = [path for path, _ in named]
         self.leaves = [leaf for _, leaf in named]
         self.fillers = {
@@ -40,11 +40,11 @@ class Call:
             if isinstance(leaf, PLAIN):
                 continue
             if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.layout != torch.strided:
-                return f"argument {keystr(path[1:])} is neither a plain tensor nor a constant"
+                return f"argument {pytree.keystr(path[1:])} is neither a plain tensor nor a constant"
             if leaf.device != self.device:
                 return f"the arguments are on both {self.device} and {leaf.device}"
             if leaf.requires_grad and torch.is_grad_enabled():
-                return f"argument {keystr(path[1:])} needs a gradient"
+                return f"argument {pytree.keystr(path[1:])} needs a gradient"
         return device_obstacle(self.device)
 
     def signature(self) -> Hashable:
@@ -65,7 +65,7 @@ class Call:
 
     def run(self, function: Callable[..., Any], leaves: list[Any] | None = None) -> Any:
         """Call `function` on these arguments, or on `leaves` in their structure, as a graph would hold it."""
-        args, kwargs = tree_unflatten(self.leaves if leaves is None else leaves, self.structure)
+        args, kwargs = pytree.tree_unflatten(self.leaves if leaves is None else leaves, self.structure)
         # A cast from autocast's cache would be missing from the graph, and the cache would keep the graph's memory.
         dtype = autocast_dtype(self.device)
         with dispatch.graphed(), torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False):

@@ -17,6 +17,7 @@ from typing import Any
 from yolo11_fast.guard.reads import is_library
 from yolo11_fast.guard.source import nested_code
 from yolo11_fast.guard.verdict import AGREES, Verdict, unsupported
+from yolo11_fast.versions import TORCH_OBSTACLE
 
 FEATURES: list["Feature"] = []
 NEED = re.compile(r"(?P<module>[\w.]*):(?P<path>[\w.]+)(?:@(?P<attribute>\w+)|\((?P<parameters>.*)\))?")
@@ -29,6 +30,8 @@ class Feature:
         FEATURES.append(self)
 
     def verdict(self) -> Verdict:
+        if TORCH_OBSTACLE:
+            return unsupported(TORCH_OBSTACLE)
         for need in self.needs:
             if all(faults := [_fault(option) for option in need.split(" | ")]):
                 return unsupported(f"in this Ultralytics, {faults[0]}", _REMEDY)

@@ -1,9 +1,9 @@
 """What `report` tells: the latest verdict on each part of an object."""
 
-import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from yolo11_fast.guard.verdict import Kind, Verdict, warn
+from yolo11_fast.versions import is_compiling
 
 # Kept beside the objects, because an attribute would be saved with them.
 _notes = WeakIdKeyDictionary()
@@ -11,7 +11,7 @@ _notes = WeakIdKeyDictionary()
 
 def note(owner: object, part: str, verdict: Verdict, *, loud: bool = False) -> None:
     """Note AGREES only once the part has run. A verdict that differs warns, and with `loud` an unsupported one."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return
     notes = _notes.setdefault(owner, {})
     if (verdict.kind is Kind.DIFFERS or (loud and verdict.kind is Kind.UNSUPPORTED)) and notes.get(part) != verdict:

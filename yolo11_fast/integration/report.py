@@ -13,6 +13,7 @@ from yolo11_fast.integration.modules.base import ModuleSwap
 from yolo11_fast.integration.network import check_module, is_yolo
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
+from yolo11_fast.versions import TORCH_OBSTACLE
 
 _NAMES_SHOWN = 3
 _STATES = {Kind.AGREES: "accelerated", Kind.UNCHECKED: "not yet", Kind.DIFFERS: "stock", Kind.UNSUPPORTED: "stock"}
@@ -131,6 +132,8 @@ def _network_entries(scope: str, network: Any, placed: bool) -> Iterator[Entry]:
 
 
 def _device_note() -> str | None:
+    if TORCH_OBSTACLE:
+        return f"Everything runs as stock, because {TORCH_OBSTACLE}"
     if dispatch.INTERPRETING:
         return "Kernels run in Triton's interpreter, which is slow and only shows that they are right."
     return None if torch.cuda.is_available() else "There is no NVIDIA GPU here, so everything runs stock."

@@ -13,6 +13,7 @@ from yolo11_fast.ops.norm import check_norm, check_per_channel
 from yolo11_fast.reference import batch_norm_act as reference
 from yolo11_fast.reference.batch_norm_act import Activation
 from yolo11_fast.reference.norm import BatchNormState
+from yolo11_fast.versions import is_compiling
 
 if dispatch.HAS_TRITON:
     from yolo11_kernels import batch_norm_act as kernels
@@ -99,7 +100,7 @@ def _check(x: Tensor, activation: Activation, residual: Tensor | None, out: Tens
             check_device(name, tensor, x.device)
     if out is None:
         return
-    if torch.compiler.is_compiling():
+    if is_compiling():
         raise ValueError("out: expected None under torch.compile, which plans memory itself, got a tensor")
     if out.dtype != x.dtype:
         raise TypeError(f"out: expected {x.dtype}, like x, got {out.dtype}")

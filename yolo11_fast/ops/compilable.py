@@ -5,6 +5,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from yolo11_fast.versions import KERNEL_OBSTACLE
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -18,6 +20,8 @@ def compilable(
     """
 
     def decorate(launcher: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        if KERNEL_OBSTACLE:  # It is never called, and an old PyTorch could not register it.
+            return launcher
         op = torch.library.custom_op(f"yolo11_fast::{name}", launcher, mutates_args=mutates)
         if fake is not None:
             op.register_fake(fake)

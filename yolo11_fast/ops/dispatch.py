@@ -1,6 +1,5 @@
 """The one place that picks kernel or twin. It decides from metadata alone and counts each decision."""
 
-import importlib.util
 import threading
 import warnings
 from collections import Counter
@@ -10,7 +9,9 @@ from enum import Enum, auto
 
 import torch
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+from yolo11_fast.versions import KERNEL_OBSTACLE, is_exporting
+
+HAS_TRITON = KERNEL_OBSTACLE is None  # One that is new enough, under a PyTorch that is.
 if HAS_TRITON:
     from yolo11_kernels import launch
 
@@ -83,7 +84,7 @@ def launches_are_free() -> bool:
 
 @torch.compiler.assume_constant_result  # Traced by torch 2.11, `is_exporting` is true under any `torch.compile`.
 def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
+    return is_exporting()
 
 
 def device_obstacle(device: torch.device) -> str | None:
@@ -100,7 +101,7 @@ def device_obstacle(device: torch.device) -> str | None:
 @torch.compiler.assume_constant_result
 def _build_failure(device: torch.device) -> str | None:
     if device not in _build_failures:
-        failure = None if HAS_TRITON else "Triton is not installed"
+        failure = KERNEL_OBSTACLE
         if HAS_TRITON:
             try:
                 launch.launch_trial_kernel(device)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from yolo11_fast.reference.norm import BatchNormState, batch_norm
+from yolo11_fast.versions import is_compiling
 from yolo11_fast.wiring.layout import memory_format_of
 
 _WARN, _ERROR = 1, 2  # Levels of `torch.set_deterministic_debug_mode`.
@@ -63,7 +64,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key, value = (
             functional.pad(part, (0, width - part.shape[3])).contiguous() for part in (query, key, value)
         )
-    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    recording = is_compiling() or torch.jit.is_tracing()
     if not recording and query.requires_grad and torch.get_deterministic_debug_mode() == _WARN:
         attended = _RepeatableAttention.apply(scale, query, key, value)
     else:

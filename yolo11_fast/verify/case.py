@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils import _pytree as pytree  # PyTorch 2.2 lacks some of its names.
 
 Inputs = dict[str, Any]
 ALL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -64,11 +64,11 @@ def widened(inputs: Inputs) -> Inputs:
         dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
         return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
 
-    return tree_map_only(Tensor, widen, inputs)
+    return pytree.tree_map_only(Tensor, widen, inputs)
 
 
 def differentiable(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.requires_grad]
 
 
 def output_gradient(output: Tensor) -> Tensor:
@@ -79,8 +79,8 @@ def output_gradient(output: Tensor) -> Tensor:
 
 
 def named_tensors(prefix: str, tree: Any) -> dict[str, Tensor]:
-    leaves = tree_flatten_with_path(tree)[0]
-    return {prefix + keystr(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+    leaves = pytree.tree_flatten_with_path(tree)[0]
+    return {prefix + pytree.keystr(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
 def observe(function: Callable[..., Any], inputs: Inputs) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from yolo11_fast.versions import is_compiling
 from yolo11_fast.wiring.attachments import attachment
 from yolo11_fast.wiring.layout import memory_format_of
 
@@ -45,7 +46,7 @@ class Concatenation:
         # Only then is the gradient of the whole a fresh tensor that no one else sees, which `add_and_split` adds to.
         private = isinstance(consumer, Writer) and type(conv) is nn.Conv2d
         private = private and not attachment(consumer) and not attachment(consumer.conv)
-        self.width: int = consumer.conv.in_channels if private and not torch.compiler.is_compiling() else 0
+        self.width: int = consumer.conv.in_channels if private and not is_compiling() else 0
         self.filled = 0
         self.parts: list[Tensor] = []
         self.buffer: Tensor | None = None

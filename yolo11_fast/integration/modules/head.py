@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils import _pytree as pytree  # PyTorch 2.2 lacks some of its names.
 
 from yolo11_fast import ops
 from yolo11_fast.guard import compare
@@ -243,7 +243,8 @@ def probe_features(head: Any) -> list[Tensor]:
 
 
 def named_leaves(tree: Any) -> dict[str, Tensor]:
-    return {f"output{keystr(path)}": leaf for path, leaf in tree_flatten_with_path(tree)[0] if isinstance(leaf, Tensor)}
+    leaves = pytree.tree_flatten_with_path(tree)[0]
+    return {f"output{pytree.keystr(path)}": leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
 def _inference_trial(head: Any, features: list[Tensor], xyxy: bool = False) -> dict[str, Tensor]:
