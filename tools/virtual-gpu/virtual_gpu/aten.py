@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch._dynamo  # A meta kernel would import it, which PyTorch 2.8 cannot do inside one of our kernels.
 from torch import Tensor
 
 from virtual_gpu import launches, runtime

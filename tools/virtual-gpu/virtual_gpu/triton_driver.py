@@ -40,9 +40,10 @@ class Utils:
             "multiprocessor_count": properties.multi_processor_count,
             "max_num_regs": properties.regs_per_multiprocessor,
             "warpSize": properties.warp_size,
-            "sm_clock_rate": properties.clock_rate,
-            "mem_clock_rate": properties.memory_clock_rate,
-            "mem_bus_width": properties.memory_bus_width,
+            # An H100's, in kHz and bits. PyTorch 2.8 does not tell them.
+            "sm_clock_rate": 1980000,
+            "mem_clock_rate": 2619000,
+            "mem_bus_width": 5120,
         }
 
 
