@@ -16,6 +16,11 @@ class Gpu(NamedTuple):
     capability: int  # 90 for sm_90.
     multiprocessors: int
 
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that the programs on one multiprocessor may have between them."""
+        return 1024 * {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.capability, 99)
+
 
 # What launch configs assume for CPU tensors. Compilation without a GPU replaces it, target by target.
 assumed_gpu = Gpu(capability=90, multiprocessors=132)

@@ -22,6 +22,15 @@ def merge_moments(counts: tl.tensor, means: tl.tensor, m2s: tl.tensor) -> tuple[
 
 
 @triton.jit
+def join_moments(
+    count: tl.tensor, mean: tl.tensor, m2: tl.tensor, more: tl.tensor, other_mean: tl.tensor, other_m2: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Those of the union of two disjoint sets. The second has `more` values, at least one."""
+    share, distance = more / (count + more), other_mean - mean
+    return count + more, mean + share * distance, m2 + other_m2 + count * share * distance * distance
+
+
+@triton.jit
 def count_batch(batches_tracked: tl.tensor) -> None:
     """Add one to the counter, if it is not None. Every program may call this; the first one acts."""
     if batches_tracked is not None:  # noqa: SIM102  One test is made when compiling, the other when running.

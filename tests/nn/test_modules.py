@@ -1,5 +1,7 @@
 """The reference modules and `yolo11_fast.nn` against Ultralytics' own."""
 
+import copy
+
 import pytest
 import torch
 from ultralytics.nn.modules import block as stock
@@ -17,6 +19,9 @@ BLOCKS = [
     ("PSABlock", (32, 0.5, 2, True)),
     ("PSABlock", (32, 0.5, 2, False)),
     ("C2PSA", (128, 128, 2)),
+    ("Bottleneck", (16, 16, False)),
+    ("C3k2", (16, 32, 2, True)),
+    ("C3k2", (16, 64, 1, False, 0.25)),
 ]
 both = pytest.mark.parametrize("library", [reference, fused], ids=["reference", "fused"])
 in_both_modes = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
@@ -28,7 +33,35 @@ def compare_block(library, name, arguments, training, device):
     ours.load_state_dict(oracle.state_dict())
     x = torch.randn(2, arguments[0], 3, 5, device=device)
     assert_same(forward_and_backward(ours, x), forward_and_backward(oracle, x))
-    assert bool(kernel_calls("psa_attention")) == (library is fused)
+    assert bool(kernel_calls("psa_attention")) == (library is fused and hasattr(ours, "qkv") | ("PSA" in name))
+    assert bool(kernel_calls("conv_bn_act")) == (library is fused)
+
+
+@both
+@pytest.mark.parametrize("act", [True, False, torch.nn.ReLU(), torch.nn.LeakyReLU(0.2), torch.nn.PReLU()], ids=str)
+def test_conv_takes_a_stride_and_any_activation(library, act, device, strict):
+    oracle = randomise_norms(stock.Conv(8, 16, 3, 2, act=copy.deepcopy(act))).to(device)
+    ours = library.Conv(8, 16, 3, 2, act=copy.deepcopy(act)).to(device)
+    ours.load_state_dict(oracle.state_dict())
+    x = torch.randn(2, 8, 7, 6, device=device)
+    assert_same(forward_and_backward(ours, x), forward_and_backward(oracle, x))
+    assert kernel_calls("conv_bn_act") == (library is fused)
+
+
+def test_conv_refuses_what_is_no_activation():
+    with pytest.raises(TypeError, match="act: expected True, False or a module"):
+        fused.Conv(8, 8, act="relu")
+
+
+@both
+def test_sppf_equals_the_one_in_yolo11(library, device, strict):
+    oracle = randomise_norms(stock.SPPF(16, 24, 3)).to(device)
+    oracle.cv1.act = torch.nn.SiLU()  # The newest releases leave it out unless the model's file is YOLO11's.
+    ours = library.SPPF(16, 24, 3).to(device)
+    ours.load_state_dict(oracle.state_dict())
+    x = torch.randn(2, 16, 7, 6, device=device)
+    assert_same(forward_and_backward(ours, x), forward_and_backward(oracle, x))
+    assert kernel_calls("sppf_pool") == (library is fused)
 
 
 @pytest.mark.both_versions

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.launches import watch
 from yolo11_fast.ops import BatchNormState, batch_norm_act, batch_norm_act_pays, bias_act, dispatch
 from yolo11_fast.reference import batch_norm_act as reference
 from yolo11_fast.verify.case import Case, output_gradient
@@ -135,6 +136,21 @@ def test_saves_only_its_input_and_leaves_it_intact(device, strict):
     assert torch.equal(first, second)
 
 
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize(("residual", "passes"), [(None, 8), (channel_slice, 9)])
+def test_memory_passes(device, strict, monkeypatch, residual, passes):
+    monkeypatch.setattr("yolo11_kernels.launch._gpu_at", lambda index: dispatch.launch.Gpu(90, multiprocessors=0))
+
+    def bytes_moved(batch):
+        with watch() as launches:
+            result = batch_norm_act(**Layer((batch, 32, 64, 64), residual=residual)(torch.float16, device))
+            result.backward(output_gradient(result))
+        return sum(launch.bytes_loaded + launch.bytes_stored for launch in launches)
+
+    # With one program to a launch, partial results and parameters cost the same at any size.
+    assert bytes_moved(4) - bytes_moved(3) == passes * 32 * 64 * 64 * 2
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_parameters_may_be_as_narrow_as_the_input(device, strict, dtype):
     x, stock = new_input(device).to(dtype), new_layer(8, device).to(dtype)
@@ -192,9 +208,10 @@ def test_small_tensors_pay_only_in_a_graph(device, monkeypatch):
         (lambda x, norm: {"norm": norm._replace(bias=norm.bias.to("meta"))}, "norm.bias: expected a tensor on"),
         (lambda x, norm: {"norm": norm._replace(bias=x[0, 0, 0, :1].expand(8))}, "norm.bias: expected a contiguous"),
         (lambda x, norm: {"norm": norm._replace(eps=0.0)}, "norm.eps: expected a positive number, got 0.0"),
-        (lambda x, norm: {"activation": "relu"}, "activation: expected 'silu' or None, got 'relu'"),
+        (lambda x, norm: {"activation": "tanh"}, "activation: expected None or one of 'silu', 'relu'.*got 'tanh'"),
+        (lambda x, norm: {"negative_slope": "0.1"}, "negative_slope: expected a number, got str"),
         (lambda x, norm: {"residual": x[:1]}, r"residual: expected shape \(2, 8, 5, 6\), got \(1, 8, 5, 6\)"),
-        (lambda x, norm: {"out": x.detach().half()}, "out: expected torch.float32, like x, got torch.float16"),
+        (lambda x, norm: {"out": x.detach().half()}, "out: expected torch.float32, like the result, got torch.float16"),
         (lambda x, norm: {"out": x + 1}, "out: expected a tensor that needs no gradient"),
         (lambda x, norm: {"out": x.detach()}, "out: expected memory apart from x"),
         (lambda x, norm: {"out": x.new_empty(()).expand_as(x)}, "out: expected memory for each element"),
@@ -220,14 +237,14 @@ with compile_for(90) as kernels, dispatch.strict():
             for options in ({}, {"activation": None, "residual": channel_slice, "out": channel_slice}):
                 result = batch_norm_act(**Layer((batch, channels, height, width), **options)(torch.float16, "cpu"))
                 result.backward(torch.empty_like(result))
-print(len(kernels), all(kernel.wide_loads for kernel in kernels if "condense" not in kernel.name))
+print(len(kernels), all(kernel.wide_loads for kernel in kernels))
 """
 
 
-def test_ten_compilations_with_wide_loads_serve_every_layer():
+def test_nine_compilations_with_wide_loads_serve_every_layer():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run([sys.executable, "-c", COUNT_COMPILATIONS], env=environment, capture_output=True, text=True)
-    assert result.stdout.split() == ["10", "True"], result.stderr
+    assert result.stdout.split() == ["9", "True"], result.stderr
 
 
 @pytest.mark.real_gpu

@@ -3,6 +3,7 @@
 An op stands in for several children without calling them. So each has a function that says when it may not.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,14 +11,28 @@ import torch
 from torch import Tensor, nn
 
 from yolo11_fast import ops
-from yolo11_fast.reference.blocks import attend
+from yolo11_fast.ops.conv_bn_act import result_of, result_pays, write_conv_block
+from yolo11_fast.reference.blocks import Heads, attend
+from yolo11_fast.reference.head import Logits
 from yolo11_fast.reference.norm import BatchNormState
 from yolo11_fast.wiring import structure
 from yolo11_fast.wiring.attachments import attachment
-from yolo11_fast.wiring.slots import Slot, plus, run
+from yolo11_fast.wiring.forks import for_each_level
+from yolo11_fast.wiring.inbox import exposed
+from yolo11_fast.wiring.layout import memory_format_of
+from yolo11_fast.wiring.slots import Result, Slot, Writer, is_plain_sequence, plus, run
 
 _NORMS = (nn.BatchNorm2d,)
-_ACTIVATIONS = (nn.SiLU, nn.Identity)
+ACTIVATIONS: dict[type, str | None] = {
+    nn.Identity: None,
+    nn.SiLU: "silu",
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.LeakyReLU: "leaky_relu",
+    nn.Hardswish: "hardswish",
+    nn.Mish: "mish",
+    nn.GELU: "gelu",
+}
 
 
 def child_obstacle(name: str, child: nn.Module | None, expected: tuple[type, ...]) -> str | None:
@@ -31,35 +46,110 @@ def child_obstacle(name: str, child: nn.Module | None, expected: tuple[type, ...
 
 
 def conv_obstacle(block: Any) -> str | None:
+    """Why no op stands in for any child of a Conv block, or None."""
     children = block._modules
-    skipped = ("bn", children["bn"], _NORMS) if "bn" in children else ("conv", children["conv"], (nn.Conv2d,))
-    return child_obstacle(*skipped) or child_obstacle("act", children.get("act"), _ACTIVATIONS)
+    return (
+        child_obstacle("bn", children["bn"], _NORMS)
+        if "bn" in children
+        else child_obstacle("conv", children["conv"], (nn.Conv2d,))
+    )
+
+
+def _activation_of(act: Any) -> dict[str, Any] | None:
+    """As keywords of an op, or None if the module must be called."""
+    kind = type(act)
+    if kind not in ACTIVATIONS or attachment(act) or (kind is nn.ReLU6 and (act.min_val, act.max_val) != (0, 6)):
+        return None
+    if kind is nn.GELU and act.approximate != "none":
+        return {"activation": "gelu_tanh", "negative_slope": 0.0} if act.approximate == "tanh" else None
+    slope = act.negative_slope if kind is nn.LeakyReLU else 0.0
+    return {"activation": ACTIVATIONS[kind], "negative_slope": slope} if isinstance(slope, int | float) else None
+
+
+def _is_plain_convolution(conv: Any, x: Tensor) -> bool:
+    """Whether `conv_bn_act` computes what `conv(x)` would. Of a bad input, the module says what is wrong."""
+    if type(conv) is not nn.Conv2d or attachment(conv) or "_conv_forward" in vars(conv):
+        return False
+    weight, stride = conv.weight, conv.stride
+    size = weight.shape[2]
+    return (
+        (weight.shape[3], conv.padding, conv.dilation, conv.padding_mode) == (size, (size // 2,) * 2, (1, 1), "zeros")
+        and size % 2 == 1
+        and stride == (stride[0],) * 2
+        and type(weight) in (nn.Parameter, Tensor)
+        and x.ndim == 4
+        and (x.shape[1], x.device) == (weight.shape[1] * conv.groups, weight.device)
+        and (x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type))
+    )
+
+
+def _layer(conv: Any, norm: Any, act: Any, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
+    """`act(norm(conv(x))) + residual`. Ops stand in for as much of that as they know, where they pay."""
+    raw = None
+    if _is_plain_convolution(conv, x):
+        result = result_of(x, conv.weight, conv.stride[0])
+    else:
+        raw = conv(exposed(x))
+        result = Result(raw.shape, raw.dtype, raw.device, memory_format_of(raw))
+    is_known = raw is None if norm is None else not child_obstacle("bn", norm, _NORMS)
+    if not is_known or len(result.shape) != 4 or not result_pays(result):
+        raw = conv(x) if raw is None else raw
+        raw = raw if norm is None else norm(raw)
+        return plus(raw if act is None else act(raw), residual)
+
+    ending = None if act is None else _activation_of(act)
+    calls_act = act is not None and ending is None
+    # The sum may be promoted or broadcast.
+    adds_later = calls_act or (residual is not None and (residual.shape, residual.dtype) != result[:2])
+    ending = (ending or {"activation": None, "negative_slope": 0.0}) | {"residual": None if adds_later else residual}
+    state, slot = None if norm is None else BatchNormState.of(norm), None if adds_later else slot
+    if raw is None:
+        written = write_conv_block(x, conv.weight, state, conv.bias, conv.stride[0], conv.groups, slot, **ending)
+    else:
+        assert state is not None
+        written = ops.batch_norm_act(raw, state, out=slot and slot(result).out, **ending)
+    return plus(act(exposed(written)) if calls_act else written, residual) if adds_later else written
 
 
 def conv_block(block: Any, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
-    """Convolution, BatchNorm, activation and residual. The last three are one op where that pays."""
-    conv, norm, act = block._modules["conv"], block._modules["bn"], block._modules["act"]
-    raw = conv(x)
-    if not ops.batch_norm_act_pays(raw) or conv_obstacle(block):
-        return plus(act(norm(raw)), residual)
-    return _finish(ops.batch_norm_act, raw, BatchNormState.of(norm), act, residual, slot)
+    return _layer(block.conv, block.bn, block.act, x, residual, slot)
 
 
 def folded_conv_block(block: Any, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
-    """The same after BatchNorm is folded into the convolution. PyTorch would add the bias in a pass of its own."""
-    conv, act = block._modules["conv"], block._modules["act"]
-    if not ops.batch_norm_act_pays(x) or conv_obstacle(block) or conv.bias is None or torch.is_grad_enabled():
-        return plus(act(conv(x)), residual)
-    return _finish(ops.bias_act, conv._conv_forward(x, conv.weight, None), conv.bias, act, residual, slot)
+    """The same after BatchNorm is folded into the convolution."""
+    return _layer(block.conv, None, block.act, x, residual, slot)
 
 
-def _finish(
-    op: Any, raw: Tensor, parameters: Any, act: nn.Module, residual: Tensor | None, slot: Slot | None
-) -> Tensor:
-    activation = "silu" if type(act) is nn.SiLU else None
-    if residual is not None and (residual.dtype != raw.dtype or residual.shape != raw.shape):
-        return residual + op(raw, parameters, activation=activation)  # The sum is promoted or broadcast.
-    return op(raw, parameters, activation=activation, residual=residual, out=None if slot is None else slot(raw))
+def head_logits(box_branch: Any, class_branch: Any, features: Sequence[Tensor]) -> Logits:
+    """Like `Logits.of`, with the last convolutions fused too."""
+
+    def both(index: int, level: Tensor) -> tuple[Tensor, Tensor]:
+        # The backward pass then reaches the depthwise convolution last, whose kernel adds the other's gradient.
+        scores = _head_branch(class_branch[index], level)
+        return _head_branch(box_branch[index], level), scores
+
+    if len(features) != len(box_branch):
+        raise ValueError(f"features: expected {len(box_branch)} maps, got {len(features)}")
+    may_fork = partial(_are_independent, [*box_branch, *class_branch])
+    return Logits(*zip(*for_each_level(both, features, may_fork), strict=True))
+
+
+def _are_independent(branches: list[nn.Module]) -> bool:
+    """Whether they run only code of ours, and move no statistics in common."""
+    parts = [part for branch in branches for part in branch.modules()]
+    norms = [part for part in parts if type(part) in _NORMS]
+    known = (nn.Sequential, nn.Conv2d, *_NORMS, *ACTIVATIONS)
+    return len(set(norms)) == len(norms) and all(isinstance(part, Writer) or type(part) in known for part in parts)
+
+
+def _head_branch(branch: Any, x: Tensor) -> Tensor:
+    """`branch(x)`, for Conv blocks that end in a bare convolution."""
+    if not is_plain_sequence(branch) or type(branch[-1]) is not nn.Conv2d:
+        return exposed(run(branch, x))
+    *blocks, last = branch
+    for block in blocks:
+        x = run(block, x)
+    return exposed(_layer(last, None, None, x, None, None))
 
 
 def attention_obstacle(block: Any, branch_class: type) -> str | None:
@@ -70,22 +160,23 @@ def attention_obstacle(block: Any, branch_class: type) -> str | None:
     reason = child_obstacle("pe.conv", conv, (nn.Conv2d,)) or child_obstacle("pe.act", act, (nn.Identity,))
     if reason or (norm is not None and (reason := child_obstacle("pe.bn", norm, (*_NORMS, nn.SyncBatchNorm)))):
         return reason
-    geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode, conv.weight.shape[1])
-    if geometry != ((3, 3), (1, 1), (1, 1), (1, 1), "zeros", 1) or conv.in_channels != conv.out_channels:
-        return "pe.conv is not a depthwise 3×3 convolution"
+    size = conv.weight.shape[2]
+    geometry = (*conv.weight.shape[1:], conv.stride, conv.padding, conv.dilation, conv.padding_mode, conv.in_channels)
+    if size % 2 == 0 or geometry != (1, size, size, (1, 1), (size // 2,) * 2, (1, 1), "zeros", conv.out_channels):
+        return "pe.conv is not a square depthwise convolution that keeps the size"
     return None
 
 
-def attention_block(block: Any, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
+def attention_block(block: Any, heads: Heads, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
     if isinstance(block.pe._modules.get("bn"), nn.SyncBatchNorm):  # Its statistics span the ranks.
-        return attention_calling_branch(block, x, residual, slot)
-    return structure.attention(block, x, residual, slot, op=partial(attend, ops.psa_attention))
+        return attention_calling_branch(block, heads, x, residual, slot)
+    return structure.attention(block, x, residual, slot, op=partial(attend, ops.psa_attention, heads))
 
 
-def attention_calling_branch(block: Any, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
+def attention_calling_branch(block: Any, heads: Heads, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
     """The attention kernel with an empty stencil, plus the positional branch as a module."""
     qkv = run(block.qkv, x)
-    values = qkv.unflatten(1, (block.num_heads, -1))[:, :, 2 * block.key_dim :].flatten(1, 2)
+    values = qkv.unflatten(1, (heads.num_heads, -1))[:, :, 2 * heads.key_dim :].flatten(1, 2)
     stencil = qkv.new_zeros(values.shape[1], 1, 3, 3)
-    attended = ops.psa_attention(qkv, stencil, num_heads=block.num_heads, key_dim=block.key_dim, scale=block.scale)
+    attended = ops.psa_attention(qkv, stencil, **heads._asdict())
     return run(block.proj, attended + block.pe(values), residual, slot)

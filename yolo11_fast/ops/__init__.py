@@ -1,6 +1,8 @@
 """The fused ops. Each checks its arguments, then runs its Triton kernel or its PyTorch twin."""
 
+from yolo11_fast.ops import calibration as calibration  # Puts the tables of measured choices in use.
 from yolo11_fast.ops.batch_norm_act import batch_norm_act, batch_norm_act_pays, bias_act
+from yolo11_fast.ops.conv_bn_act import conv_bn_act
 from yolo11_fast.ops.detection_loss import detection_loss, packed_detection_loss
 from yolo11_fast.ops.dfl_decode import dfl_decode
 from yolo11_fast.ops.keypoint_loss import keypoint_loss
@@ -45,6 +47,7 @@ __all__ = [
     "batch_norm_act_pays",
     "bias_act",
     "checked_task_aligned_assign",
+    "conv_bn_act",
     "detect_from_logits",
     "detection_loss",
     "dfl_decode",

@@ -1,4 +1,4 @@
-"""BatchNorm or a folded bias, SiLU and a residual add, in one op."""
+"""BatchNorm or a folded bias, an activation and a residual add, in one op."""
 
 from typing import Any
 
@@ -11,20 +11,28 @@ from yolo11_fast.ops.checks import check_device, check_float, check_shape
 from yolo11_fast.ops.compilable import compilable
 from yolo11_fast.ops.norm import check_norm, check_per_channel
 from yolo11_fast.reference import batch_norm_act as reference
-from yolo11_fast.reference.batch_norm_act import Activation
+from yolo11_fast.reference.batch_norm_act import ACTIVATIONS, Activation
 from yolo11_fast.reference.norm import BatchNormState
-from yolo11_fast.versions import is_compiling
+from yolo11_kernels.choices import choose
 
 if dispatch.HAS_TRITON:
     from yolo11_kernels import batch_norm_act as kernels
 
-# Modelled: from this size on, stock's 13 memory passes take an H100 as long as our launches take Python.
-PAYING_BYTES = 32 * 2**20
+# The size from which the kernels beat stock although Python launches them. The first is modelled: stock's 13 memory
+# passes then take an H100 as long as our launches take Python.
+PAYING_MIB = (32, 1, 2, 4, 8, 16, 64, 128, 256)
+
+
+def size_pays(result_bytes: int, device: torch.device) -> bool:
+    """Whether the kernels beat stock: their launches are free, or the result is large enough to hide them."""
+    if dispatch.launches_are_free():
+        return True
+    is_measured = device.type == "cuda" and not torch.compiler.is_compiling()
+    return result_bytes >> 20 >= (choose("paying_mib", device.index, (), PAYING_MIB) if is_measured else PAYING_MIB[0])
 
 
 def batch_norm_act_pays(x: Tensor) -> bool:
-    """Whether the kernels beat stock on `x`: their launches are free, or `x` is large enough to hide them."""
-    return dispatch.launches_are_free() or x.numel() * x.element_size() >= PAYING_BYTES
+    return size_pays(x.numel() * x.element_size(), x.device)
 
 
 def batch_norm_act(
@@ -32,6 +40,7 @@ def batch_norm_act(
     norm: BatchNormState,
     *,
     activation: Activation = "silu",
+    negative_slope: float = 0.01,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -40,13 +49,16 @@ def batch_norm_act(
     With `out`, the result lives in its memory, but is no autograd view of it and has a version counter of its own.
     So the slices of one buffer can be filled while earlier ones are saved for backward.
     """
-    _check(x, activation, residual, out)
+    check_float("x", x, "batch, channels, height, width")
+    check_ending(x.shape, x.dtype, x.device, activation, negative_slope, residual, out)
     batch, channels, height, width = x.shape
     check_norm(norm, channels, x.device, batch * height * width)
     if out is not None and x.numel() and out.data_ptr() == x.data_ptr():
         raise ValueError("out: expected memory apart from x, which the backward pass reads, got x's own")
     if not x.numel() or not dispatch.takes_kernel("batch_norm_act", x, lambda: _obstacle(x, residual)):
-        return reference.batch_norm_act(x, norm, activation=activation, residual=residual, out=out)
+        return reference.batch_norm_act(
+            x, norm, activation=activation, negative_slope=negative_slope, residual=residual, out=out
+        )
     arguments = (
         x,
         norm.weight,
@@ -59,7 +71,8 @@ def batch_norm_act(
         norm.uses_batch_statistics,
         None if norm.momentum is None else float(norm.momentum),
         float(norm.eps),
-        activation == "silu",
+        activation,
+        float(negative_slope),
     )
     if dispatch.needs_gradient(x, norm.weight, norm.bias, residual):
         return _BatchNormAct.apply(*arguments)
@@ -71,11 +84,13 @@ def bias_act(
     bias: Tensor | None,
     *,
     activation: Activation = "silu",
+    negative_slope: float = 0.01,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`activation(x + bias) + residual`: `batch_norm_act` after `fuse()`. Here `out` may be `x` itself."""
-    _check(x, activation, residual, out)
+    check_float("x", x, "batch, channels, height, width")
+    check_ending(x.shape, x.dtype, x.device, activation, negative_slope, residual, out)
     if bias is not None:
         check_per_channel("bias", bias, x.shape[1], x.device)
 
@@ -85,25 +100,37 @@ def bias_act(
         return _obstacle(x, residual)
 
     if not x.numel() or not dispatch.takes_kernel("bias_act", x, obstacle):
-        return reference.bias_act(x, bias, activation=activation, residual=residual, out=out)
-    return _add_bias(x, bias, residual, out, activation == "silu")
+        return reference.bias_act(
+            x, bias, activation=activation, negative_slope=negative_slope, residual=residual, out=out
+        )
+    return _add_bias(x, bias, residual, out, activation, float(negative_slope))
 
 
-def _check(x: Tensor, activation: Activation, residual: Tensor | None, out: Tensor | None) -> None:
-    check_float("x", x, "batch, channels, height, width")
-    if activation not in ("silu", None):
-        raise ValueError(f"activation: expected 'silu' or None, got {activation!r}")
+def check_ending(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    activation: Activation,
+    negative_slope: float,
+    residual: Tensor | None,
+    out: Tensor | None,
+) -> None:
+    """The arguments that say what happens to a result of this shape and dtype."""
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ValueError(f"activation: expected None or one of {', '.join(map(repr, ACTIVATIONS))}, got {activation!r}")
+    if not isinstance(negative_slope, int | float):
+        raise TypeError(f"negative_slope: expected a number, got {type(negative_slope).__name__}")
     for name, tensor in (("residual", residual), ("out", out)):
         if tensor is not None:
             check_float(name, tensor)
-            check_shape(name, tensor, x.shape)
-            check_device(name, tensor, x.device)
+            check_shape(name, tensor, shape)
+            check_device(name, tensor, device)
     if out is None:
         return
-    if is_compiling():
+    if torch.compiler.is_compiling():
         raise ValueError("out: expected None under torch.compile, which plans memory itself, got a tensor")
-    if out.dtype != x.dtype:
-        raise TypeError(f"out: expected {x.dtype}, like x, got {out.dtype}")
+    if out.dtype != dtype:
+        raise TypeError(f"out: expected {dtype}, like the result, got {out.dtype}")
     if out.requires_grad:
         raise ValueError("out: expected a tensor that needs no gradient, got one that does")
     if 0 in out.stride() and any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
@@ -141,11 +168,15 @@ def _forward(
     batch_statistics: bool,
     momentum: float | None,
     eps: float,
-    silu: bool,
+    activation: str | None,
+    negative_slope: float,
 ) -> tuple[Tensor, Tensor]:
     result = _result_for(x, out)
-    tensors = x, weight, bias, running_mean, running_var, batches_tracked, residual, result
-    return result, kernels.forward(*tensors, batch_statistics=batch_statistics, momentum=momentum, eps=eps, silu=silu)
+    norm = kernels.Norm(weight, bias, running_mean, running_var, batches_tracked, momentum, eps)
+    ending = kernels.activation_arguments(activation, negative_slope)
+    saved = kernels.forward(x, norm, residual, result, ending, batch_statistics=batch_statistics)
+    assert saved is not None
+    return result, saved
 
 
 def _fake_backward(x: Tensor, saved: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -154,15 +185,29 @@ def _fake_backward(x: Tensor, saved: Tensor, *_: Any) -> tuple[Tensor, Tensor, T
 
 @compilable("batch_norm_act_backward", fake=_fake_backward)
 def _backward(
-    x: Tensor, saved: Tensor, gradient: Tensor, batch_statistics: bool, affine_gradients: bool, silu: bool
+    x: Tensor,
+    saved: Tensor,
+    gradient: Tensor,
+    affine_gradients: bool,
+    batch_statistics: bool,
+    activation: str | None,
+    negative_slope: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return kernels.backward(x, saved, gradient, batch_statistics, affine_gradients, silu)
+    ending = kernels.activation_arguments(activation, negative_slope)
+    return kernels.backward(x, saved, [(gradient, 0)], ending, batch_statistics, affine_gradients)[:3]
 
 
 @compilable("bias_act", fake=lambda x, *_: torch.empty_like(x))
-def _add_bias(x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor | None, silu: bool) -> Tensor:
-    result = _result_for(x, out)
-    kernels.add_bias(x, bias, residual, result, silu=silu)
+def _add_bias(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor | None,
+    activation: str | None,
+    negative_slope: float,
+) -> Tensor:
+    result, ending = _result_for(x, out), kernels.activation_arguments(activation, negative_slope)
+    kernels.forward(x, kernels.Norm(bias=bias), residual, result, ending, batch_statistics=False, saves=False)
     return result
 
 
@@ -171,7 +216,7 @@ class _BatchNormAct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
         result, saved = _forward(x, *arguments)
         ctx.save_for_backward(x, saved)
-        ctx.batch_statistics, _, _, ctx.silu = arguments[-4:]
+        ctx.settings = arguments[-5], *arguments[-2:]
         return result
 
     @staticmethod
@@ -179,5 +224,5 @@ class _BatchNormAct(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
         x, saved = ctx.saved_tensors
-        gradients = *_backward(x, saved, gradient, ctx.batch_statistics, needed[1] or needed[2], ctx.silu), gradient
+        gradients = *_backward(x, saved, gradient, needed[1] or needed[2], *ctx.settings), gradient
         return tuple(gradients[index] if wanted else None for index, wanted in enumerate(needed))

@@ -1,13 +1,24 @@
 """What follows a convolution in a `Conv` block: BatchNorm or a folded bias, the activation, and a residual."""
 
-from typing import Literal
+from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 from torch.nn import functional
 
 from yolo11_fast.reference.norm import BatchNormState, batch_norm
 
-Activation = Literal["silu"] | None
+Activation = str | None  # A key of ACTIVATIONS.
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "relu6": functional.relu6,
+    "leaky_relu": functional.leaky_relu,
+    "hardswish": functional.hardswish,
+    "mish": functional.mish,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 def batch_norm_act(
@@ -15,10 +26,11 @@ def batch_norm_act(
     norm: BatchNormState,
     *,
     activation: Activation = "silu",
+    negative_slope: float = 0.01,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    return _finish(batch_norm(x, norm), activation, residual, out)
+    return finish(batch_norm(x, norm), activation, negative_slope, residual, out)
 
 
 def bias_act(
@@ -26,15 +38,19 @@ def bias_act(
     bias: Tensor | None,
     *,
     activation: Activation = "silu",
+    negative_slope: float = 0.01,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    return _finish(x.clone() if bias is None else x + bias.to(x.dtype)[:, None, None], activation, residual, out)
+    biased = x.clone() if bias is None else x + bias.to(x.dtype)[:, None, None]
+    return finish(biased, activation, negative_slope, residual, out)
 
 
-def _finish(result: Tensor, activation: Activation, residual: Tensor | None, out: Tensor | None) -> Tensor:
-    if activation == "silu":
-        result = functional.silu(result)
+def finish(
+    result: Tensor, activation: Activation, negative_slope: float, residual: Tensor | None, out: Tensor | None
+) -> Tensor:
+    if activation is not None:
+        result = ACTIVATIONS[activation](result, *([negative_slope] if activation == "leaky_relu" else []))
     if residual is not None:
         result = result + residual
     # `.data` shares memory with `out`, but neither its version counter nor its place in autograd.

@@ -52,6 +52,7 @@ class Detect(nn.Module):
 
     conv_class: type[Conv] = Conv
     decode = staticmethod(dfl_decode)
+    run_branches = staticmethod(Logits.of)
 
     def __init__(
         self,
@@ -105,7 +106,7 @@ class Detect(nn.Module):
 
     def logits(self, features: Sequence[Tensor]) -> dict[str, Logits]:
         """Raw outputs by branch pair: "one2many", and "one2one" and "auxiliary" where the head runs them."""
-        return {name: Logits.of(*pair) for name, pair in self._pairs(features).items()}
+        return {name: self.run_branches(*pair) for name, pair in self._pairs(features).items()}
 
     def _pairs(self, features: Sequence[Tensor]) -> dict[str, tuple[nn.ModuleList, nn.ModuleList, list[Tensor]]]:
         expected = self.nl * (1 + self.auxiliary)

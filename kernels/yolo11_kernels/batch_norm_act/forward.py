@@ -1,15 +1,18 @@
 """The forward kernels and their launchers."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from yolo11_kernels.batch_norm_act.partials import MOMENTS, merge_partials, mergeable, new_partials, store_partials
+from yolo11_kernels.activations import activate
+from yolo11_kernels.batch_norm_act.partials import MOMENTS, leave_partials, merge_partials, new_reduction
 from yolo11_kernels.batch_norm_act.tiling import (
     SIZES,
-    Tiling,
     across_tile,
+    doubled_position,
     locate,
     own_columns,
     own_tile,
@@ -17,32 +20,60 @@ from yolo11_kernels.batch_norm_act.tiling import (
     sum_slabs,
     tiling_of,
 )
-from yolo11_kernels.exponentials import fast_sigmoid
 from yolo11_kernels.launch import on_device_of
 from yolo11_kernels.moments import count_batch, merge_moments, move_running_statistics
 
 SAVED_ROWS = 4  # Scale, bias − mean · scale, mean and 1 / deviation, for each channel.
 
 
-@triton.jit(do_not_specialize=SIZES)
-def batch_norm_moments(
+class Norm(NamedTuple):
+    """A BatchNorm as kernels take it. With nothing but `bias`, it is one that was folded into its convolution."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    batches_tracked: Tensor | None = None
+    momentum: float | None = None
+    eps: float = 0.0
+
+
+@triton.jit
+def load_affine(
+    weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, exists: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    gain, shift = tl.full(channel.shape, 1, tl.float32), tl.zeros(channel.shape, tl.float32)
+    if weight is not None:
+        gain = tl.load(weight + channel, exists, other=0.0).to(tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + channel, exists, other=0.0).to(tl.float32)
+    return gain, shift
+
+
+@triton.jit
+def load_running_statistics(
+    running_mean: tl.tensor, running_var: tl.tensor, eps: tl.tensor, channel: tl.tensor, exists: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mean and 1 / deviation."""
+    mean, inverse_deviation = tl.zeros(channel.shape, tl.float32), tl.full(channel.shape, 1, tl.float32)
+    if running_mean is not None:
+        mean = tl.load(running_mean + channel, exists, other=0.0).to(tl.float32)
+        inverse_deviation = tl.rsqrt(tl.load(running_var + channel, exists, other=1.0).to(tl.float32) + eps)
+    return mean, inverse_deviation
+
+
+@triton.jit
+def _own_moments(
     x: tl.tensor,
     x_strides: tl.tuple,
-    partials: tl.tensor,
-    batches_tracked: tl.tensor,
-    positions: tl.tensor,
-    channels: tl.tensor,
-    folds: tl.tensor,
-    pixels: tl.tensor,
-    width: tl.tensor,
+    sizes: tl.tuple,
     PLANAR: tl.constexpr,
     VECTOR: tl.constexpr,
     UNROLL: tl.constexpr,
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> None:
-    sizes = positions, channels, folds, pixels, width
-    channel, fold = own_columns(channels, PLANAR, VECTOR, COLUMNS)
+) -> tl.tuple:
+    channel, fold = own_columns(sizes[1], PLANAR, VECTOR, COLUMNS)
     # Each lane sums distances from the first of its own values, so a large mean cancels before anything is squared.
     first, has_first = own_tile(0, fold, sizes, PLANAR, VECTOR, UNROLL, LANES, 1)
     pivots = tl.load(locate(x, x_strides, first, channel, sizes, VECTOR), has_first, other=0.0)
@@ -60,17 +91,41 @@ def batch_norm_moments(
     _, in_last_tile = own_tile(tiles - 1, fold, sizes, PLANAR, VECTOR, UNROLL, LANES, UNROLL)
     counts = (tiles - 1) * UNROLL + sum_slabs(in_last_tile.to(tl.float32), UNROLL)
     shifts = sums / tl.maximum(counts, 1.0)
-    moments = merge_moments(counts, pivots.to(tl.float32) + shifts, squares - sums * shifts)
-    store_partials(partials, moments, tl.num_programs(1) * folds, channels, tl.program_id(1) * folds + fold, channel)
+    return merge_moments(counts, pivots.to(tl.float32) + shifts, squares - sums * shifts)
+
+
+@triton.jit(do_not_specialize=("grouped", *SIZES))
+def batch_norm_moments(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    batches_tracked: tl.tensor,
+    positions: tl.tensor,
+    channels: tl.tensor,
+    folds: tl.tensor,
+    pixels: tl.tensor,
+    width: tl.tensor,
+    partials: tl.tuple,
+    grouped: tl.tensor,
+    PLANAR: tl.constexpr,
+    VECTOR: tl.constexpr,
+    UNROLL: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    sizes = positions, channels, folds, pixels, width
+    channel, fold = own_columns(channels, PLANAR, VECTOR, COLUMNS)
     count_batch(batches_tracked)
+    moments = _own_moments(x, x_strides, sizes, PLANAR, VECTOR, UNROLL, LANES, COLUMNS)
+    leave_partials(partials, grouped, moments, channels, channel, folds, fold)
 
 
-# Whether there is an activation or a residual is a run-time flag: it costs a uniform branch, and saves compilations.
-@triton.jit(do_not_specialize=("parts", "silu", "has_residual", *SIZES))
+# Whether there is a residual or a copy is decided at run time: that costs a predicate, and saves compilations.
+@triton.jit(do_not_specialize=("parts", "has_residual", "copied_vectors", *SIZES))
 def batch_norm_normalize(
     x: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    copy: tl.tensor,
     strides: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -80,37 +135,40 @@ def batch_norm_normalize(
     momentum: tl.tensor,
     eps: tl.tensor,
     partials: tl.tensor,
-    parts: tl.tensor,
     saved: tl.tensor,
-    silu: tl.tensor,
-    has_residual: tl.tensor,
     positions: tl.tensor,
     channels: tl.tensor,
     folds: tl.tensor,
     pixels: tl.tensor,
     width: tl.tensor,
+    parts: tl.tensor,
+    has_residual: tl.tensor,
+    copied_vectors: tl.tensor,
+    activation: tl.tuple,
+    KIND: tl.constexpr,
+    DOUBLED: tl.constexpr,
+    ALONE: tl.constexpr,
+    MERGED: tl.constexpr,
     PLANAR: tl.constexpr,
     VECTOR: tl.constexpr,
     UNROLL: tl.constexpr,
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    MERGED: tl.constexpr,
 ) -> None:
-    """Normalise by the batch's `partials`, or else by the running statistics, or else not at all."""
+    """Normalise by the batch's moments, or else by the running statistics, or else not at all."""
     sizes = positions, channels, folds, pixels, width
     channel, fold = own_columns(channels, PLANAR, VECTOR, COLUMNS)
     owned = fold + tl.program_id(1) == 0
-    gain = tl.load(weight + channel).to(tl.float32) if weight is not None else tl.full((COLUMNS,), 1, tl.float32)
-    shift = tl.load(bias + channel).to(tl.float32) if bias is not None else tl.zeros((COLUMNS,), tl.float32)
-    if partials is not None:
-        count, mean, m2 = merge_partials(partials, parts, channels, tl.arange(0, MERGED), channel, 3)
+    gain, shift = load_affine(weight, bias, channel, channel < channels)
+    if ALONE:
+        count_batch(batches_tracked)
+        count, mean, m2 = _own_moments(x, strides[0], sizes, PLANAR, VECTOR, UNROLL, LANES, COLUMNS)
+    elif partials is not None:
+        count, mean, m2 = merge_partials(partials, parts, channels, channel, 3, MERGED)
+    if ALONE or partials is not None:
         inverse_deviation = tl.rsqrt(m2 / count + eps)
-    elif running_mean is not None:
-        mean = tl.load(running_mean + channel).to(tl.float32)
-        inverse_deviation = tl.rsqrt(tl.load(running_var + channel).to(tl.float32) + eps)
     else:
-        mean = tl.zeros((COLUMNS,), tl.float32)
-        inverse_deviation = tl.full((COLUMNS,), 1, tl.float32)
+        mean, inverse_deviation = load_running_statistics(running_mean, running_var, eps, channel, channel < channels)
     scale = gain * inverse_deviation
     if saved is not None:
         tl.store(saved + channel, scale, owned)
@@ -119,80 +177,70 @@ def batch_norm_normalize(
         tl.store(saved + 3 * channels + channel, inverse_deviation, owned)
 
     centre, scale, shift = across_tile(mean), across_tile(scale), across_tile(shift)
+    is_copied = (channel < copied_vectors if PLANAR else channel // VECTOR < copied_vectors)[None, :]
     for index in range(own_tile_count(sizes, UNROLL, LANES)):
         position, exists = own_tile(index, fold, sizes, PLANAR, VECTOR, UNROLL, LANES, UNROLL)
         values = tl.load(locate(x, strides[0], position, channel, sizes, VECTOR), exists, other=0.0)
         added = locate(residual, strides[1], position, channel, sizes, VECTOR)
         added = tl.load(added, tl.where(has_residual != 0, exists, False), other=0.0)
-        result = (values.to(tl.float32) - centre) * scale + shift
-        if silu:
-            result *= fast_sigmoid(result)
-        tl.store(locate(out, strides[2], position, channel, sizes, VECTOR), result + added.to(tl.float32), exists)
+        result = activate((values.to(tl.float32) - centre) * scale + shift, activation, KIND)
+        result = (result + added.to(tl.float32)).to(out.dtype.element_ty)
+        tl.store(locate(out, strides[2], position, channel, sizes, VECTOR), result, exists)
+        for corner in tl.static_range(4 if DOUBLED else 1):
+            place = doubled_position(position, sizes, corner) if DOUBLED else position
+            tl.store(locate(copy, strides[3], place, channel, sizes, VECTOR), result, exists & is_copied)
 
-    if partials is not None and running_mean is not None:
+    if (ALONE or partials is not None) and running_mean is not None:
         move_running_statistics(running_mean, running_var, batches_tracked, momentum, channel, owned, count, mean, m2)
 
 
 def forward(
     x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches_tracked: Tensor | None,
+    norm: Norm,
     residual: Tensor | None,
     out: Tensor,
+    activation: dict[str, Any],
     *,
     batch_statistics: bool,
-    momentum: float | None,
-    eps: float,
-    silu: bool,
-) -> Tensor:
-    """Fill `out`, and return what `backward` needs besides x. With batch statistics, move the running tensors given."""
-    tiling = tiling_of(x, x if residual is None else residual, out, reduces=batch_statistics)
-    saved = x.new_empty((SAVED_ROWS, x.shape[1]), dtype=torch.float32)
+    moments: Tensor | None = None,
+    copy: Tensor | None = None,
+    saves: bool = True,
+) -> Tensor | None:
+    """Fill `out`, and return what the backward pass needs besides x, if it `saves`.
+
+    With batch statistics, the running tensors given are moved. `moments` are partial ones that a convolution has left.
+    `copy` gets the result too, or its first channels, at the same size or twice it.
+    It and x must be channels-last, in whole vectors.
+    """
+    tensors = x, x if residual is None else residual, out, out if copy is None else copy
+    reduces = batch_statistics and moments is None
+    # A cumulative average reads the count of batches, which must then come from an earlier launch.
+    may_be_alone = reduces and norm.momentum is not None
+    parts = 0 if moments is None else len(moments)
+    tiling = tiling_of("forward" if reduces else "normalize", *tensors, parts=parts, may_be_alone=may_be_alone)
+    saved = x.new_empty((SAVED_ROWS, x.shape[1]), dtype=torch.float32) if saves else None
     with on_device_of(x):
-        partials = None
-        if batch_statistics:
-            partials = new_partials(x, MOMENTS, tiling.parts)
-            batch_norm_moments[tiling.reduction_grid](
-                x, tiling.strides[0], partials, batches_tracked, *tiling.sizes, **tiling.constants
+        if reduces and not tiling.alone:
+            grid = tiling.reduction_grid
+            arguments, moments = new_reduction(x, MOMENTS, x.shape[1], grid, tiling.folds, tiling.merged)
+            batch_norm_moments[grid](
+                x, tiling.strides[0], norm.batches_tracked, *tiling.sizes, **arguments, **tiling.constants
             )
-            partials = mergeable(partials, tiling)
-        norm = weight, bias, running_mean, running_var, batches_tracked, momentum, eps
-        _normalize(x, residual, out, tiling, norm, partials, saved, silu)
+        per_vector = 1 if tiling.constants["PLANAR"] else tiling.constants["VECTOR"]
+        batch_norm_normalize[tiling.elementwise_grid](
+            *tensors,
+            tiling.strides,
+            *norm,
+            moments,
+            saved,
+            *tiling.sizes,
+            parts=0 if moments is None else len(moments),
+            has_residual=int(residual is not None),
+            copied_vectors=0 if copy is None else copy.shape[1] // per_vector,
+            **activation,
+            DOUBLED=copy is not None and copy.shape[2] != x.shape[2],
+            ALONE=tiling.alone,
+            MERGED=tiling.merged,
+            **tiling.constants,
+        )
     return saved
-
-
-def add_bias(x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor, *, silu: bool) -> None:
-    """Fill `out` for a BatchNorm that was folded into its convolution."""
-    tiling = tiling_of(x, x if residual is None else residual, out, reduces=False)
-    with on_device_of(x):
-        _normalize(x, residual, out, tiling, (None, bias, None, None, None, None, None), None, None, silu)
-
-
-def _normalize(
-    x: Tensor,
-    residual: Tensor | None,
-    out: Tensor,
-    tiling: Tiling,
-    norm: tuple[Tensor | float | None, ...],
-    partials: Tensor | None,
-    saved: Tensor | None,
-    silu: bool,
-) -> None:
-    batch_norm_normalize[tiling.elementwise_grid](
-        x,
-        x if residual is None else residual,
-        out,
-        tiling.strides,
-        *norm,
-        partials,
-        0 if partials is None else partials.shape[1],
-        saved,
-        int(silu),
-        int(residual is not None),
-        *tiling.sizes,
-        **tiling.constants,
-        MERGED=tiling.merged,
-    )

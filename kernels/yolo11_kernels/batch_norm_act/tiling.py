@@ -16,7 +16,9 @@ import torch
 import triton
 import triton.language as tl
 
-from yolo11_kernels.launch import INTERPRETING, Gpu, cdiv, gpu_of
+from yolo11_kernels.batch_norm_act.partials import GROUP, MERGED
+from yolo11_kernels.choices import choose
+from yolo11_kernels.launch import Gpu, cdiv, gpu_of
 
 MAX_POSITIONS = 2**30  # Positions are 32-bit, with room to round up to a tile. Offsets are 64-bit.
 
@@ -24,14 +26,23 @@ WARPS = 8
 # All programs are resident at once, and keep 32 KiB or more in flight on each SM.
 PROGRAMS_PER_SM = 2
 REGISTERS = 65536 // (PROGRAMS_PER_SM * WARPS * 32)
-# The most partial results per channel that a program merges for itself. On large tensors there are more, and a
-# launch in between condenses each CONDENSED of them into one.
-MERGED_WHEN_SMALL, MERGED_WHEN_LARGE, CONDENSED = 64, 16, 256
-# Up to this many tiles for each program of a reduction, a second launch costs more than the idle SMs do.
+# Up to this many tiles for each program of a reduction, merging groups costs more than the idle SMs do.
 TILES_WHEN_SMALL = 4
+# Positions up to which one program for each few channels is taken to beat two launches, and up to which it may.
+LIKELY_ALONE, POSSIBLY_ALONE = 2048, 8192
 
 # Run-time sizes that all kernels take, in this order.
 SIZES = ("positions", "channels", "folds", "pixels", "width")
+
+
+class Shares(NamedTuple):
+    columns: int
+    grouped: bool = False  # Whether a reduction may fill the GPU, at the price of merging its groups.
+    alone: bool = False  # Whether a program owns its channels whole, so that one launch reduces and applies.
+    programs_per_sm: int = PROGRAMS_PER_SM
+
+
+NARROW, NARROW_GROUPED, WIDE = Shares(32), Shares(32, grouped=True), Shares(64, grouped=True)
 
 
 class Tiling(NamedTuple):
@@ -39,59 +50,99 @@ class Tiling(NamedTuple):
     sizes: tuple[int, ...]
     reduction_grid: tuple[int, int]
     elementwise_grid: tuple[int, int]
-    parts: int  # Partial results per channel that a reduction leaves.
-    merged: int
+    folds: int
+    merged: int  # The most partial results for each channel that the second launch merges.
+    alone: bool
     constants: dict[str, int]  # Keyword arguments of every launch.
 
 
-def tiling_of(x: torch.Tensor, *others: torch.Tensor, reduces: bool = True) -> Tiling:
-    """For tensors of one shape and dtype, walked in x's order. `reduces` may be off where there is no reduction."""
-    strides = (x.stride(), *[other.stride() for other in others])
-    return _tiling(x.shape, strides, x.element_size(), gpu_of(x), reduces)
+def tiling_of(
+    purpose: str, x: torch.Tensor, *others: torch.Tensor, parts: int = 0, may_be_alone: bool = False
+) -> Tiling:
+    """For tensors walked in x's order. `purpose` names the passes; `parts` counts partial results that exist already.
+
+    "normalize" has no reduction. "sums" leaves its partial results to a convolution's kernel.
+    """
+    strides = tuple([(other.shape, other.stride()) for other in (x, *others)])
+    key, candidates = _candidates(purpose, x.shape, x.stride(1), x.element_size(), gpu_of(x), parts, may_be_alone)
+    shares = choose(f"batch_norm_{purpose}", x.device.index, key, candidates) if candidates[1:] else candidates[0]
+    return _tiling(strides, x.element_size(), gpu_of(x), shares, purpose == "sums")
 
 
 @lru_cache(maxsize=4096)
-def _tiling(shape: torch.Size, strides: tuple[tuple[int, ...], ...], itemsize: int, gpu: Gpu, reduces: bool) -> Tiling:
+def _candidates(
+    purpose: str, shape: torch.Size, channel_stride: int, itemsize: int, gpu: Gpu, parts: int, may_be_alone: bool
+) -> tuple[tuple[int, ...], tuple[Shares, ...]]:
     batch, channels, height, width = shape
     positions = batch * height * width
-    planar = strides[0][1] != 1 or channels == 1
-    strides = tuple(_simplified(shape, own, planar) for own in strides)
+    key = positions.bit_length(), channels, itemsize
+    if channel_stride != 1 or channels == 1:
+        return key, (Shares(1),)
+    if channels % 8:  # A wide block would have more folds than the second launch merges.
+        return key, (NARROW,)
+    if purpose == "normalize":
+        widths = (32,) if parts > MERGED else (64, 32)
+        return (*key, len(widths)), tuple(
+            Shares(columns, programs_per_sm=count) for count in (2, 1) for columns in widths
+        )
+    # Narrow blocks give more programs for as many partial results. That suits tensors that sit in L2.
+    blocks, folds = _blocks_and_folds(channels, NARROW.columns)
+    busy = min(blocks * (_merged(NARROW, purpose == "sums") // folds), gpu.multiprocessors)
+    is_small = positions * channels * itemsize <= busy * TILES_WHEN_SMALL * 64 * 32 * WARPS
+    wide = (WIDE, NARROW_GROUPED) if channels > 8 else (NARROW_GROUPED, WIDE)
+    candidates: tuple[Shares, ...] = (NARROW, *wide) if is_small else (*wide, NARROW)
+    candidates += (WIDE._replace(programs_per_sm=1),)
+    if may_be_alone and positions <= POSSIBLY_ALONE:
+        alone = Shares(8, alone=True)
+        candidates = (alone, *candidates) if positions <= LIKELY_ALONE else (*candidates, alone)
+    return key, candidates
+
+
+def _blocks_and_folds(channels: int, columns: int) -> tuple[int, int]:
+    folds = columns // gcd(columns, channels)
+    return folds * channels // columns, folds
+
+
+def _merged(shares: Shares, for_convolution: bool) -> int:
+    return MERGED if for_convolution or shares.columns > 32 else 2 * MERGED
+
+
+@lru_cache(maxsize=4096)
+def _tiling(
+    layouts: tuple[tuple[torch.Size, tuple[int, ...]], ...],
+    itemsize: int,
+    gpu: Gpu,
+    shares: Shares,
+    for_convolution: bool,
+) -> Tiling:
+    batch, channels, height, width = layouts[0][0]
+    positions = batch * height * width
+    planar = shares.columns == 1
+    strides = tuple(_simplified(shape, own, planar) for shape, own in layouts)
     run = height * width if planar else channels
     vectorised = run % 8 == 0 and all(len(own) < 4 and gcd(8, *own) == 8 for own in strides)
     if vectorised:
         # Triton learns from an argument only whether it divides by 16, and a slice's stride may divide by just 8.
         strides = tuple(tuple(2 * stride for stride in own) for own in strides)
     vector = 8 if vectorised else 1
-    # Four slabs of 16-bit values spill on sm_120, which also has less bandwidth per SM to cover.
-    unroll = 8 if not vectorised else 4 if itemsize == 2 and gpu.capability < 120 else 2
-    slab = 32 * WARPS * (8 if INTERPRETING else vector)
-
-    def with_columns(columns: int, merged: int, most_parts: int) -> Tiling:
-        if INTERPRETING:  # Its time follows the number of programs.
-            columns = max(columns, gcd(channels, 128))
-        folds = columns // gcd(columns, channels)
-        blocks = folds * channels // columns
-        lanes = slab // columns
-        tiles = cdiv(positions, unroll * lanes * folds)
-        splits = min(tiles, max(1, PROGRAMS_PER_SM * gpu.multiprocessors // blocks))
-        reduction_splits = min(splits, most_parts // folds)
-        tile = {"PLANAR": planar, "VECTOR": vector, "UNROLL": unroll, "LANES": lanes, "COLUMNS": columns}
-        return Tiling(
-            strides,
-            sizes=(positions, channels, folds, height * width, width),
-            reduction_grid=(blocks, reduction_splits),
-            elementwise_grid=(blocks, splits),
-            parts=reduction_splits * folds,
-            merged=merged,
-            constants=tile | {"num_warps": WARPS, "maxnreg": REGISTERS},
-        )
-
-    # Narrow blocks give more programs for as many partial results. That suits tensors that sit in L2.
-    small = with_columns(1 if planar else 32, MERGED_WHEN_SMALL, MERGED_WHEN_SMALL)
-    busy = min(small.reduction_grid[0] * small.reduction_grid[1], gpu.multiprocessors)
-    if planar or (reduces and positions * channels <= busy * TILES_WHEN_SMALL * unroll * slab):
-        return small
-    return with_columns(64, MERGED_WHEN_LARGE, MERGED_WHEN_LARGE * CONDENSED)
+    # Four slabs of 16-bit values spill on sm_120, which also has less bandwidth per SM to cover, or with more tensors.
+    unroll = 8 if not vectorised else 4 if itemsize == 2 and gpu.capability < 120 and len(layouts) <= 4 else 2
+    blocks, folds = _blocks_and_folds(channels, shares.columns)
+    lanes = 32 * WARPS * vector // shares.columns
+    tiles = cdiv(positions, unroll * lanes * folds)
+    splits = 1 if shares.alone else min(tiles, max(1, shares.programs_per_sm * gpu.multiprocessors // blocks))
+    merged = _merged(shares, for_convolution)
+    tile = {"PLANAR": planar, "VECTOR": vector, "UNROLL": unroll, "LANES": lanes, "COLUMNS": shares.columns}
+    return Tiling(
+        strides,
+        sizes=(positions, channels, folds, height * width, width),
+        reduction_grid=(blocks, min(splits, merged // folds * (GROUP if shares.grouped else 1))),
+        elementwise_grid=(blocks, splits),
+        folds=folds,
+        merged=merged,
+        alone=shares.alone,
+        constants=tile | {"num_warps": WARPS, "maxnreg": REGISTERS},
+    )
 
 
 def _simplified(shape: torch.Size, strides: tuple[int, ...], planar: bool) -> tuple[int, ...]:
@@ -194,6 +245,13 @@ def locate(
         pointers = tensor + (position // pixels).to(tl.int64) * strides[0] + channel.to(tl.int64) * strides[1]
         pointers += (pixel // width).to(tl.int64) * strides[2] + (pixel % width).to(tl.int64) * strides[3]
     return pointers
+
+
+@triton.jit
+def doubled_position(position: tl.tensor, sizes: tl.tuple, CORNER: tl.constexpr) -> tl.tensor:
+    """One of the four positions that `position` becomes in a map of twice the height and width."""
+    width = sizes[4]
+    return 4 * position - 2 * (position % width) + CORNER // 2 * 2 * width + CORNER % 2
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from yolo11_fast import ops
 from yolo11_fast.graph.arguments import autocast_dtype
 from yolo11_fast.integration.modules.base import TOO_SMALL, ModuleSwap
 from yolo11_fast.integration.modules.check import Trial, check_block, observe_block
+from yolo11_fast.wiring.inbox import exposed
 from yolo11_fast.wiring.slots import Slot, Writer, plus
 
 # No layer of a block writes more than this many times the block's input. YOLO11x's first one comes closest.
@@ -23,18 +24,21 @@ class BlockSwap(ModuleSwap, Writer):
         raise NotImplementedError
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not self._fuses_alone(args[0]):
+        if len(args) != 1 or kwargs or not self.writes_alone(args[0]):
             return super().forward(*args, **kwargs)
-        return self.recorded(self.fused, args[0], None, None)
+        return exposed(self.recorded(self.fused, args[0], None, None))
 
     def write(self, x: Tensor, residual: Tensor | None = None, slot: Slot | None = None) -> Tensor:
         """Called by an enclosing block, whose own check has covered this one."""
-        return self.recorded(self.fused, x, residual, slot) if self._fuses(x) else plus(self(x), residual)
+        return self.recorded(self.fused, x, residual, slot) if self._fuses(x) else plus(self(exposed(x)), residual)
+
+    def runs_only_our_code(self) -> bool:
+        return bool(self.code_verdict()) and not self.child_obstacle()
 
     def _fuses(self, x: Any) -> bool:
         return self.takes(x) and x.ndim == 4 and not self.child_obstacle()
 
-    def _fuses_alone(self, x: Any) -> bool:
+    def writes_alone(self, x: Any) -> bool:
         if not self._fuses(x):
             return False
         compiling = torch.compiler.is_compiling()
@@ -72,7 +76,10 @@ class BlockSwap(ModuleSwap, Writer):
         def trial(replica: nn.Module, x: Tensor, training: bool) -> dict[str, Tensor]:
             return observe_block(replica.train(training), x, 1.0 if training else None)
 
-        first = next(layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
         # The large input reaches clamps and saturations.
         for training, amplitude in ((True, 1), (False, 1), (False, 8)):
-            yield partial(trial, x=amplitude * torch.randn(2, first.in_channels, 9, 10), training=training)
+            yield partial(trial, x=amplitude * torch.randn(2, cls.input_width(module), 9, 12), training=training)
+
+    @classmethod
+    def input_width(cls, module: Any) -> int:
+        return next(layer for layer in module.modules() if isinstance(layer, nn.Conv2d)).in_channels

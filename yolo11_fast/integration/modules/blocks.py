@@ -14,12 +14,14 @@ from yolo11_fast.integration.modules.check import Trial
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import stock_class
 from yolo11_fast.nn import layers
+from yolo11_fast.reference.blocks import psa_heads
 from yolo11_fast.wiring import structure
 from yolo11_fast.wiring.attachments import attachment
+from yolo11_fast.wiring.inbox import exposed
 from yolo11_fast.wiring.slots import Slot
 
 _CONV_LAYERS = (
-    *((layer, "forward") for layer in (nn.Conv2d, nn.BatchNorm2d, nn.SiLU, nn.Identity)),
+    *((layer, "forward") for layer in (nn.Conv2d, nn.BatchNorm2d, *layers.ACTIVATIONS)),
     (nn.Conv2d, "_conv_forward"),
 )
 
@@ -55,9 +57,9 @@ class ConvSwap(BlockSwap):
         return layers.conv_obstacle(self)
 
     def forward_fuse(self, x: Tensor) -> Tensor:
-        if not self._fuses_alone(x):
+        if not self.writes_alone(x):
             return super().forward_fuse(x)
-        return self.recorded(layers.folded_conv_block, self, x, None, None)
+        return exposed(self.recorded(layers.folded_conv_block, self, x, None, None))
 
     def fused(self, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
         block = layers.folded_conv_block if "forward" in self.__dict__ else layers.conv_block
@@ -72,10 +74,15 @@ def _folded_trial(replica: Any, x: Tensor) -> dict[str, Tensor]:
 
 class AttentionSwap(BlockSwap):
     part, kernel_op, children_names = "attention", "psa_attention", ("qkv", "proj", "pe")
+    heads = staticmethod(psa_heads)
 
     @staticmethod
     def stock_examples() -> list[nn.Module]:
         return [stock_block("Attention", 16, 2)]
+
+    @classmethod
+    def matches(cls, module: nn.Module) -> bool:
+        return super().matches(module) and hasattr(module, "area") == (cls is not AttentionSwap)
 
     @classmethod
     def install(cls, module: Any, plan: Plan) -> None:
@@ -88,7 +95,21 @@ class AttentionSwap(BlockSwap):
         return None if self._fast_plan.recognise(ConvSwap.role, self.pe) else "pe is not a plain Conv block"
 
     def fused(self, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
-        return layers.attention_block(self, x, residual, slot)
+        return layers.attention_block(self, self.heads(self), x, residual, slot)
+
+
+def pooling_obstacle(block: Any, pool_names: tuple[str, ...], reader_name: str) -> str | None:
+    """Why `sppf_pool` may not stand in for a chain of pools and the concatenation of their results, or None."""
+    size, reader = getattr(block._modules[pool_names[0]], "kernel_size", None), block._modules[reader_name]
+    for name in pool_names:
+        if reason := layers.child_obstacle(name, pool := block._modules[name], (nn.MaxPool2d,)):
+            return reason
+        geometry = pool.kernel_size, pool.stride, 2 * pool.padding, pool.dilation, pool.return_indices
+        if not isinstance(size, int) or geometry != (size, 1, size - 1, 1, False):
+            return f"{name} is not a square pool of stride 1 and of the block's size"
+    # Pruning libraries hook each convolution, and then look for the concatenation before it in autograd's graph.
+    attached = attachment(reader._modules.get("conv", reader))
+    return attached and f"{reader_name}.conv has {attached}"
 
 
 class PoolSwap(BlockSwap):
@@ -104,16 +125,10 @@ class PoolSwap(BlockSwap):
         return super().matches(module) and isinstance(module.m, nn.MaxPool2d)
 
     def child_obstacle(self) -> str | None:
-        pool, size, reads = self.m, getattr(self.m, "kernel_size", None), self.code_verdict().facts.get("reads", ())
-        if reason := layers.child_obstacle("m", pool, (nn.MaxPool2d,)):
-            return reason
-        # Pruning libraries hook each convolution, and then look for the concatenation before it in autograd's graph.
-        if attached := attachment(self.cv2._modules.get("conv", self.cv2)):
-            return f"cv2.conv has {attached}"
+        reads = self.code_verdict().facts.get("reads", ())
         if (getattr(self, "n", 3) != 3 and "n" not in reads) or (getattr(self, "add", False) and "add" not in reads):
             return "it has an `n` or an `add` that its code ignores"
-        keeps_size = isinstance(size, int) and (pool.stride, 2 * pool.padding, pool.dilation) == (1, size - 1, 1)
-        return None if keeps_size and not pool.return_indices else "m is not a square pool of stride 1"
+        return pooling_obstacle(self, ("m",), "cv2")
 
     def fused(self, x: Tensor, residual: Tensor | None, slot: Slot | None) -> Tensor:
         return structure.sppf(self, x, residual, slot, op=ops.sppf_pool)
@@ -155,7 +170,7 @@ class C2fSwap(BlockSwap):
 
     @classmethod
     def matches(cls, module: nn.Module) -> bool:
-        return super().matches(module) and isinstance(module.m, nn.ModuleList)
+        return super().matches(module) and isinstance(module.m, nn.ModuleList) and not hasattr(module, "gamma")
 
 
 class C3Swap(BlockSwap):

@@ -45,6 +45,7 @@ class Layer:
     residual: Layout | None = None
     out: Layout | None = None
     mean: float = 0.5  # In deviations.
+    gain: float = 1  # Large enough, it reaches the bends of an activation.
     folded: bool = False
     training: bool = True
     trainable: bool = True
@@ -56,15 +57,17 @@ class Layer:
         def activations(layout: Layout, mean: float = 0.0) -> Tensor:
             return layout(torch.randn(self.shape, device=device).add_(mean).to(dtype))
 
-        def per_channel(exists: bool, trainable: bool = False) -> Tensor | None:
-            return (0.5 + torch.rand(self.shape[1], device=device)).requires_grad_(trainable) if exists else None
+        def per_channel(exists: bool, trainable: bool = False, gain: float = 1) -> Tensor | None:
+            return (
+                (gain * (0.5 + torch.rand(self.shape[1], device=device))).requires_grad_(trainable) if exists else None
+            )
 
         inputs: Inputs = {"x": activations(self.layout, self.mean).requires_grad_(not self.folded)}
         if self.folded:
             inputs["bias"] = torch.randn(self.shape[1], device=device).to(dtype)
         else:
             inputs["norm"] = BatchNormState(
-                weight=per_channel(self.affine, self.trainable),
+                weight=per_channel(self.affine, self.trainable, self.gain),
                 bias=per_channel(self.affine, self.trainable),
                 running_mean=per_channel(self.tracked),
                 running_var=per_channel(self.tracked),
@@ -93,7 +96,6 @@ def _row(tag: Literal["tiny", "edge", "model"], name: str, layer: Layer, **optio
 
 
 FP32, FP16 = {"dtypes": (torch.float32,)}, {"dtypes": (torch.float16,)}
-LARGE = {"launches": (3, 3)}
 STREAMING = ("batch_norm_moments", "batch_norm_normalize", "batch_norm_gradient_sums", "batch_norm_input_gradient")
 SMALL = (2, 24, 5, 7)
 
@@ -115,27 +117,32 @@ CASES = [
     _row("edge", "cumulative-average", Layer(SMALL, momentum=None), **FP32),
     _row("edge", "no-affine", Layer(SMALL, affine=False), **FP32),
     _row("edge", "untracked-in-eval", Layer(SMALL, training=False, tracked=False), **FP32),
-    # Too many partial results to merge in one step, or to condense into one.
-    _row("edge", "condensed", Layer((2, 8, 131, 127)), **FP32, **LARGE),
-    _row("model", "n-b16-stem", Layer((16, 16, 320, 320)), **LARGE),
-    _row("model", "n-b64-stem", Layer((64, 16, 320, 320)), **LARGE),
-    _row("model", "n-b16-bottleneck", Layer((16, 16, 160, 160), residual=channel_slice, out=channel_slice), **LARGE),
-    _row("model", "n-b16-class-branch", Layer((16, 80, 80, 80)), **LARGE),
+    *(
+        _row("edge", name, Layer(SMALL, activation=name, gain=3), **FP32)
+        for name in reference.ACTIVATIONS
+        if name != "silu"
+    ),
+    _row("edge", "two-launches", Layer((2, 24, 37, 35), residual=channel_slice), **FP16),
+    # Too many partial results for the second launch to merge.
+    _row("edge", "grouped", Layer((2, 8, 401, 333)), **FP32),
+    _row("model", "n-b16-stem", Layer((16, 16, 320, 320))),
+    _row("model", "n-b64-stem", Layer((64, 16, 320, 320))),
+    _row("model", "n-b16-bottleneck", Layer((16, 16, 160, 160), residual=channel_slice, out=channel_slice)),
+    _row("model", "n-b16-class-branch", Layer((16, 80, 80, 80))),
     _row("model", "n-b16-p5", Layer((16, 256, 20, 20))),
-    _row("model", "s-b16-p3", Layer((16, 128, 80, 80)), **LARGE),
-    _row("model", "x-b16-p2", Layer((16, 192, 160, 160)), **LARGE),
+    _row("model", "s-b16-p3", Layer((16, 128, 80, 80))),
+    _row("model", "x-b16-p2", Layer((16, 192, 160, 160))),
     _row("model", "n-b16-nchw", Layer((16, 64, 160, 160), nchw)),
-    _row("model", "n-b128-320px", Layer((128, 32, 80, 80)), **LARGE),
+    _row("model", "n-b128-320px", Layer((128, 32, 80, 80))),
     _row("model", "n-b3-608x352", Layer((3, 256, 11, 19))),
     _row("model", "n-b3-608x352-nchw", Layer((3, 256, 11, 19), nchw)),
-    _row("model", "pruned-b16", Layer((16, 37, 80, 80)), **LARGE),
+    _row("model", "pruned-b16", Layer((16, 37, 80, 80))),
     _row(
         "model",
         "n-b1-1280px",
         Layer((1, 8, 320, 320), residual=channel_slice, out=channel_slice),
         compiled=True,
         wide_loads=STREAMING,
-        **LARGE,
     ),
     _row("model", "n-b32-p3", Layer((32, 64, 80, 80), folded=True)),
     _row("model", "n-b1-p3", Layer((1, 64, 80, 80), folded=True)),
