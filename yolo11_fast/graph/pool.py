@@ -9,6 +9,8 @@ from weakref import WeakSet
 import torch
 
 from yolo11_fast.ops.dispatch import is_capturing
+from yolo11_fast.wiring.forks import forking
+from yolo11_kernels.counters import zeroing_together
 
 Result = TypeVar("Result")
 Replay = Callable[[], None]
@@ -31,12 +33,12 @@ class CudaPool:
         self._handle = torch.cuda.graph_pool_handle()
         # cuBLAS keeps a workspace for each stream, and others may free it. On a stream where nothing else runs,
         # warm-up included, the workspace comes from this pool and so lives as long as the graphs that point to it.
-        taken = [pool._stream for pool in _live_pools]
-        for _ in range(STREAMS_PER_PRIORITY):
-            self._stream: torch.cuda.Stream = torch.cuda.Stream(device, priority=-1)
-            if self._stream not in taken:
-                break
+        # Forks get a lower priority, since they are there to fill what the main chain of kernels leaves idle.
+        self._streams: list[torch.cuda.Stream] = []
         _live_pools.add(self)
+        for priority in (-1, 0, 0, 0):
+            self._streams.append(_unused_stream(device, priority))
+        self._stream, self.side_stream, *self._branches = self._streams
 
     def capture(self, function: Callable[[], Result]) -> tuple[Replay, Result]:
         """Record `function` without running its kernels. Each replay fills the tensors in its result."""
@@ -49,7 +51,8 @@ class CudaPool:
                 before = torch.cuda.memory_reserved()
                 graph = self._begin(self._handle)
                 try:
-                    result = function()
+                    with zeroing_together([self._stream, *self._branches]), forking(self._stream, self._branches):
+                        result = function()
                 except BaseException:
                     with suppress(RuntimeError):  # The first error names the cause.
                         self._end(graph)
@@ -90,6 +93,15 @@ class CudaPool:
             torch.zeros(1, device=self._device)
             harmless.capture_end()
             raise
+
+
+def _unused_stream(device: torch.device, priority: int) -> torch.cuda.Stream:
+    """One that no pool has, while there is any."""
+    taken = [stream for pool in _live_pools for stream in pool._streams]
+    for _ in range(STREAMS_PER_PRIORITY):
+        if (stream := torch.cuda.Stream(device, priority=priority)) not in taken:
+            break
+    return stream
 
 
 def device_obstacle(device: torch.device) -> str | None:

@@ -18,6 +18,7 @@ from yolo11_fast.graph.tensors import copies, copy_all, tensors_in
 from yolo11_fast.graph.trial import Trial, differentiable, differentiate, probing_gradient
 from yolo11_fast.graph.weights import Usage, Weights, find_usage
 from yolo11_fast.guard.verdict import Kind
+from yolo11_fast.ops.side_stream import gradients_of
 
 DISAGREED = "the replayed graph disagreed with the uncaptured step"
 
@@ -75,7 +76,8 @@ class StepGraph:
 
             def backward() -> None:
                 trained = [leaves[index] for index in self._trained]
-                copy_all(self._gradients, differentiate(outputs, trained, self._incoming))
+                with torch.autocast("cuda", enabled=False):
+                    copy_all(self._gradients, gradients_of(outputs, trained, self._incoming, pool.side_stream))
 
             self._replay_forward, (leaves, result) = pool.capture(forward)
             result, self._structure = tree_flatten(result)
