@@ -1,30 +1,35 @@
 """The swap of a whole Ultralytics model: its criterion is accelerated, and its step may be replayed from a graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from yolo11_fast.guard.recognise import Role
-from yolo11_fast.guard.verdict import AGREES, Verdict, differs
-from yolo11_fast.integration import compat
+from yolo11_fast.guard.verdict import Declined, Verdict, differs
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.modules.base import TABLE
+from yolo11_fast.integration.modules.layer_loop import (
+    LAYER_LOOP,
+    call_as_written,
+    is_model,
+    models_in,
+    probe_loop,
+    run_model,
+)
 from yolo11_fast.integration.modules.logits import logits_by_level
 from yolo11_fast.integration.notes import can_have_notes, notes_of
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.swap import StockClass, Swap, runs_as_stock, swap_in, swapped_out
+from yolo11_fast.integration.swap import StockClass, Swap, runs_as_stock, swap_in, swapped_out, swaps_take
 
 
 class ModelSwap(Swap, StockClass):
     _fast_plan: Plan
     _fast_local_step: Callable[[Any], Any] | None = None  # A captured step, which stands in for `uncaptured_loss`.
 
-    @staticmethod
-    def matches(module: nn.Module) -> bool:
-        methods = all(hasattr(type(module), name) for name in ("loss", "init_criterion"))
-        return methods and isinstance(module._modules.get("model"), nn.Sequential)
+    matches = staticmethod(is_model)
 
     @staticmethod
     def install(model: Any, plan: Plan, *, probing: bool) -> None:
@@ -52,10 +57,20 @@ class ModelSwap(Swap, StockClass):
         criterion = self.prepare_criterion()
         if len(args) != 1 or kwargs or not (self.has_plain_loss() and criteria.takes_levels(criterion)):
             return super().loss(*args, **kwargs)
+
         # No code but ours comes between the head and the criterion, so the head's logits need not be concatenated.
-        head, features = self.model[-1], inputs_of_last_layer(self, args[0]["img"])
-        logits = logits_by_level(self._fast_plan, head, features, list(criteria.branch_losses(criterion)))
-        return criterion(head(features) if logits is None else logits, args[0])
+        def call_head(head: Any, features: Any) -> Any:
+            logits = logits_by_level(self._fast_plan, head, features, list(criteria.branch_losses(criterion)))
+            return call_as_written(head, features) if logits is None else logits
+
+        return criterion(run_model(self._fast_plan, self, args[0]["img"], call_head), args[0])
+
+    def _predict_once(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """The other arguments ask for profiles, pictures of the layers or embeddings."""
+        is_known = not torch.compiler.is_compiling() and swaps_take(x) and self._fast_plan.recognise(LAYER_LOOP, self)
+        if is_known and not any((*args, *kwargs.values())):
+            return run_model(self._fast_plan, self, x)
+        return super()._predict_once(x, *args, **kwargs)
 
     def has_plain_loss(self) -> Verdict:
         """Whether `loss` is known to do nothing but run the layers on the images and call the criterion."""
@@ -72,51 +87,12 @@ class ModelSwap(Swap, StockClass):
             return super()._predict_augment(*args, **kwargs)
 
 
-def inputs_of_last_layer(model: Any, images: Tensor) -> Any:
-    """A layer's `f` names the layers whose outputs it takes, with −1 for the one before. `save` lists those."""
-    outputs: list[Any] = []
-    latest = images
-    for remaining, layer in zip(range(len(model.model), 0, -1), model.model, strict=True):
-        sources = [latest if source == -1 else outputs[source] for source in _as_list(layer.f)]
-        inputs = sources[0] if isinstance(layer.f, int) else sources
-        if remaining == 1:
-            return inputs
-        latest = layer(inputs)
-        outputs.append(latest if layer.i in model.save else None)
-    return None
-
-
-def _as_list(sources: int | Sequence[int]) -> Sequence[int]:
-    return [sources] if isinstance(sources, int) else sources
-
-
-class _Signer(nn.Module):
-    """A layer whose output says what it was made from."""
-
-    def __init__(self, index: int, sources: Any) -> None:
-        super().__init__()
-        self.i, self.f = index, sources
-
-    def forward(self, x: Any) -> Tensor:
-        parts = x if isinstance(x, list) else [x]
-        return torch.stack([(place + 2) * part for place, part in enumerate(parts)]).sum(0).sin() + self.i
-
-
-def _probe(model: Any) -> Verdict:
-    shell: Any = object.__new__(model.__class__)
-    nn.Module.__init__(shell)
-    shell.model = nn.Sequential(*map(_Signer, range(6), (-1, -1, 0, [-1, 1], -2, [3, -1, 0])))
-    shell.save, shell.criterion, batch = [0, 1, 2, 3], lambda *arguments: arguments, {"img": torch.rand(2, 3, 4, 4)}
-    for training in (True, False):
-        preds, given = shell.train(training).loss(batch)
-        if given is not batch or not torch.equal(preds, shell.model[-1](inputs_of_last_layer(shell, batch["img"]))):
-            return differs("its loss does more than run the layers and call the criterion")
-    return AGREES
-
-
-def _examples(networks: Sequence[nn.Module]) -> Iterator[nn.Module]:
-    yield compat.find("nn.tasks:BaseModel")()
-    yield from (module for network in networks for module in network.modules() if ModelSwap.matches(module))
+def _what_the_criterion_gets(model: Any, images: Tensor) -> Any:
+    model.criterion, batch = lambda *arguments: arguments, {"img": images}
+    preds, given = model.loss(batch)
+    if given is not batch:
+        raise Declined(differs("its loss changes the batch"))
+    return preds
 
 
 PLAIN_LOSS = Role(
@@ -124,7 +100,7 @@ PLAIN_LOSS = Role(
     part=None,  # Running it as written costs too little to be worth a risk.
     table=TABLE,
     methods=("loss", "forward"),
-    probe=_probe,
-    examples=_examples,
+    probe=partial(probe_loop, _what_the_criterion_gets),
+    examples=models_in,
     honours=("init_criterion", "_predict_augment", "_profile_one_layer", "feature_visualization"),
 )

@@ -30,10 +30,10 @@ def narrow_c2psa():
 
 
 BLOCKS = {
-    "Conv": (lambda: conv.Conv(16, 37, 3), "batch_norm_act"),
-    "C3k2": (lambda: block.C3k2(16, 16, 2), "batch_norm_act"),
-    "C3k2 of C3k": (lambda: block.C3k2(16, 32, 1, True), "batch_norm_act"),
-    "C2f without shortcut": (lambda: block.C2f(16, 16), "batch_norm_act"),
+    "Conv": (lambda: conv.Conv(16, 37, 3), "conv_bn_act"),
+    "C3k2": (lambda: block.C3k2(16, 16, 2), "conv_bn_act"),
+    "C3k2 of C3k": (lambda: block.C3k2(16, 32, 1, True), "conv_bn_act"),
+    "C2f without shortcut": (lambda: block.C2f(16, 16), "conv_bn_act"),
     "SPPF": (lambda: block.SPPF(16, 16), "sppf_pool"),
     "Attention": (lambda: block.Attention(16, 2), "psa_attention"),
     "C2PSA": (narrow_c2psa, "psa_attention"),
@@ -82,8 +82,39 @@ def test_structure_equals_stock_in_eval_mode_and_with_frozen_weights(name, layou
     assert dispatch.calls
 
 
-def test_parts_are_written_where_they_concatenate(device, strict):
-    ours = accelerate(block.C3k2(16, 32, 1, True).to(device))
+RELATIVES = {
+    "C3": lambda: block.C3(16, 16),
+    "C2": lambda: block.C2(16, 16),
+    "RepNCSPELAN4": lambda: block.RepNCSPELAN4(16, 16, 16, 8),
+    "ELAN1": lambda: block.ELAN1(16, 16, 16, 8),
+    "SPPELAN": lambda: block.SPPELAN(16, 16, 8),
+    "ADown": lambda: block.ADown(16, 16),
+    "C2fCIB": lambda: block.C2fCIB(16, 16, shortcut=True),
+    "PSA": lambda: nn.Sequential(conv.Conv(16, 128), block.PSA(128, 128)),
+}
+if hasattr(block, "A2C2f"):
+    RELATIVES["A2C2f"] = lambda: block.A2C2f(16, 64, area=2)
+    RELATIVES["scaled A2C2f"] = lambda: nn.Sequential(conv.Conv(16, 64), block.A2C2f(64, 64, residual=True))
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_blocks_of_other_families_are_swapped_and_equal_stock(name, device):
+    ours, stock = pair(RELATIVES[name], device)
+    with dispatch.twins():
+        assert_agree(ours, stock, device)
+    assert isinstance(ours[-1] if isinstance(ours, nn.Sequential) else ours, Swap) and reasons(ours, "") == {None}
+
+
+@pytest.mark.skipif(not hasattr(block, "AAttn"), reason="this release has no YOLO12")
+def test_area_attention_runs_on_the_attention_kernel(device, strict):
+    ours, stock = pair(lambda: block.AAttn(16, 1, area=3), device)
+    assert_agree(ours, stock, device)
+    assert kernel_calls("psa_attention") and reasons(ours, "") == {None}
+
+
+@pytest.mark.parametrize("build", [BLOCKS["C3k2 of C3k"][0], RELATIVES["ELAN1"], RELATIVES["C3"]])
+def test_parts_are_written_where_they_concatenate(build, device, strict):
+    ours = accelerate(build().to(device))
     x = image(device)
     ours(x)
     with forbid_host_sync() as trace:
@@ -164,7 +195,7 @@ def test_reworded_block_is_accelerated_only_if_it_is_vouched_for(trust, device, 
     stock = randomise_norms(RewordedAttention()).to(device)
     ours = accelerate(copy.deepcopy(stock), trust=trust)
     assert_agree(ours, stock, device)
-    assert bool(kernel_calls("psa_attention")) == bool(trust) and kernel_calls("batch_norm_act")
+    assert bool(kernel_calls("psa_attention")) == bool(trust) and kernel_calls("conv_bn_act")
     assert reasons(ours, "attention") == {None if trust else "RewordedAttention.forward is not known code"}
 
 
@@ -218,7 +249,7 @@ def test_a_random_layer_draws_what_it_would_under_stock(device, strict):
         random.seed(0)
         outputs.append((module(x), torch.tensor(random.random())))
     assert_same(*outputs)
-    assert kernel_calls("batch_norm_act")
+    assert kernel_calls("conv_bn_act")
 
 
 @pytest.mark.parametrize(
@@ -287,9 +318,12 @@ ATTACHMENTS = {
     "pruned stencil": (lambda module: prune.l1_unstructured(module.m[0].attn.pe.conv, "weight", 0.5), "has a hook"),
     "pruned convolution": (lambda module: prune.l1_unstructured(module.cv1.conv, "weight", 0.5), None),
     "parametrised": (lambda module: parametrize.register_parametrization(module.cv1.bn, "weight", Doubled()), "Param"),
-    "replaced activation": (lambda module: setattr(module.cv1, "act", nn.ReLU()), "act is a ReLU"),
+    "replaced activation": (lambda module: setattr(module.cv1, "act", nn.Tanh()), None),
     "replaced pe": (lambda module: setattr(module.m[0].attn, "pe", Doubled()), "(m.0.attn): "),
-    "dilated pe": (lambda module: vars(module.m[0].attn.pe.conv).update(dilation=(2, 2), padding=(2, 2)), "3×3"),
+    "dilated pe": (
+        lambda module: vars(module.m[0].attn.pe.conv).update(dilation=(2, 2), padding=(2, 2)),
+        "keeps the size",
+    ),
     "replaced forward": (replace_forward, "forward is replaced"),
 }
 
@@ -404,7 +438,7 @@ def test_small_block_runs_stock_until_it_is_captured_and_is_checked_then(device)
         got, expected = step(x), stock(x)
         got.square().sum().backward(), expected.square().sum().backward()
         assert_same([got, ours.cv1.conv.weight.grad], [expected, stock.cv1.conv.weight.grad])
-        assert (step.reason is None) == bool(kernel_calls("batch_norm_act")) == (index >= 2)
+        assert (step.reason is None) == bool(kernel_calls("conv_bn_act")) == (index >= 2)
         assert ({entry.reason for entry in report(ours).entries} == {None}) == (index >= 2)
 
 

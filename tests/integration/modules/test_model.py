@@ -6,14 +6,16 @@ import pytest
 import torch
 from torch import nn
 from ultralytics.nn import tasks
+from ultralytics.nn.modules.conv import Concat
 from ultralytics.nn.modules.head import Detect
 from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.tal import dist2bbox, make_anchors
 
 from tests.support import OLDEST, assert_same, detection_model, kernel_calls, random_batch, randomise_norms, reasons
 from yolo11_fast import accelerate, report, restore
+from yolo11_fast.integration.modules import logits
 from yolo11_fast.ops import dispatch
-from yolo11_fast.reference.head import Logits
+from yolo11_fast.verify.graph_safety import forbid_host_sync
 
 pytestmark = pytest.mark.both_versions
 
@@ -43,7 +45,7 @@ def test_training_step_equals_stock_through_every_kernel(device, strict):
     batch = random_batch(device=device)
     assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
     assert_same(dict(ours.state_dict()), dict(stock.state_dict()))
-    assert all(kernel_calls(op) for op in ("psa_attention", "batch_norm_act", "sppf_pool", "detection_loss"))
+    assert all(kernel_calls(op) for op in ("psa_attention", "conv_bn_act", "sppf_pool", "detection_loss"))
     assert reasons(ours, "") == {None}
 
 
@@ -78,10 +80,65 @@ def test_released_models_keep_their_outputs(config, model_class, device):
             assert_same(got, expected, 1e-3)
 
 
+WITH_NECK = {
+    "nc": 3,
+    "backbone": [[-1, 1, "Conv", [16, 9, 8]], [-1, 1, "Conv", [16, 3, 2]]],
+    "head": [
+        [-1, 1, "nn.Upsample", [None, 2, "nearest"]],
+        [[-1, 0], 1, "Concat", [1]],
+        [-1, 1, "C2f", [16]],
+        [[4, 1], 1, "Detect", ["nc"]],
+    ],
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_neck_is_written_in_place(training, device, strict):
+    ours, stock = (model.train(training) for model in pair(detection_model(copy.deepcopy(WITH_NECK)).to(device)))
+    images = random_batch(device=device)["img"].contiguous(memory_format=torch.channels_last)
+    with torch.set_grad_enabled(training):
+        assert_same(ours(images), stock(images), 1e-3)
+        with forbid_host_sync() as trace:
+            ours(images)
+    assert trace and not [op for op, _ in trace if "upsample" in str(op)]
+
+
+def double_result(owner, monkeypatch):
+    original = owner.forward
+    monkeypatch.setattr(owner, "forward", lambda *arguments: 2 * original(*arguments))
+
+
+def of_kind(model, kind):
+    return next(layer for layer in model.model if isinstance(layer, kind))
+
+
+def halve_gradient(module, inputs, output):
+    output.register_hook(lambda gradient: gradient / 2)
+
+
+NECK_EDITS = {
+    "Concat's class": lambda model, patch: double_result(Concat, patch),
+    "Upsample's class": lambda model, patch: double_result(nn.Upsample, patch),
+    "one Concat": lambda model, patch: double_result(of_kind(model, Concat), patch),
+    "bilinear": lambda model, patch: setattr(of_kind(model, nn.Upsample), "mode", "bilinear"),
+    "tensor hook": lambda model, patch: of_kind(model, nn.Upsample).register_forward_hook(halve_gradient),
+}
+
+
+@pytest.mark.parametrize("name", NECK_EDITS)
+def test_an_edit_of_the_neck_takes_effect(name, device, monkeypatch):
+    ours, stock = pair(detection_model(copy.deepcopy(WITH_NECK)).to(device))
+    batch = random_batch(device=device)
+    for model in (ours, stock):
+        NECK_EDITS[name](model, monkeypatch)
+    with dispatch.twins():
+        assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
+
+
 def test_head_concatenates_only_for_those_who_look(device, monkeypatch):
     model, batch, outputs, by_level = accelerate(detection_model().to(device)), random_batch(device=device), [], []
-    real = Logits.of
-    monkeypatch.setattr(Logits, "of", lambda *arguments: by_level.append(True) or real(*arguments))
+    real = logits.head_logits
+    monkeypatch.setattr(logits, "head_logits", lambda *arguments: by_level.append(True) or real(*arguments))
     with dispatch.twins():
         expected = model(batch)
         assert by_level == [True]

@@ -19,8 +19,10 @@ from yolo11_fast.integration.modules.check import randomised
 from yolo11_fast.integration.modules.head import HeadSwap, named_leaves, probe_features, stock_head
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import swap_out, swaps_take
+from yolo11_fast.nn.layers import head_logits
 from yolo11_fast.reference.head import Logits
 from yolo11_fast.wiring.attachments import attachment
+from yolo11_fast.wiring.inbox import exposed
 
 PAIRS = {"one2many": ("cv2", "cv3"), "one2one": ("one2one_cv2", "one2one_cv3")}
 
@@ -40,7 +42,7 @@ def logits_by_level(plan: Plan, head: Any, features: Any, wanted: Sequence[str])
 def _by_level(head: Any, features: list[Tensor], has_both: bool, by_name: bool) -> Any:
     def pair(name: str, features: list[Tensor]) -> Any:
         box_branch, class_branch = (head._modules[branch] for branch in PAIRS[name])
-        logits = Logits.of(box_branch, class_branch, features)
+        logits = head_logits(box_branch, class_branch, features)
         return logits._asdict() | {"feats": features} if by_name else list(zip(*logits, strict=True))
 
     main = pair("one2many", features)
@@ -50,6 +52,7 @@ def _by_level(head: Any, features: list[Tensor], has_both: bool, by_name: bool) 
 def concatenated(preds: Any) -> Any:
     """Stock's structure, from that or from logits by level."""
     if isinstance(preds, dict) and isinstance(preds.get("boxes"), tuple):
+        exposed(preds["feats"])
         return preds | Logits(preds["boxes"], preds["scores"]).concatenated()
     if isinstance(preds, list) and preds and isinstance(preds[0], tuple):
         return [torch.cat(pair, 1) for pair in preds]
