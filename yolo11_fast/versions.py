@@ -42,3 +42,12 @@ KERNEL_OBSTACLE = TORCH_OBSTACLE or _triton_obstacle()
 # For code that runs on every PyTorch: the ops' twins, and `yolo11_fast.nn`. These names came with 2.3 and 2.7.
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What autocast computes in on `device`, or None if it is off."""
+    if hasattr(torch, "get_autocast_dtype"):  # It came with 2.4.
+        return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    if device.type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None

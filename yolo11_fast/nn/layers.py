@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from yolo11_fast import ops
@@ -15,6 +14,7 @@ from yolo11_fast.ops.conv_bn_act import result_of, result_pays, write_conv_block
 from yolo11_fast.reference.blocks import Heads, attend
 from yolo11_fast.reference.head import Logits
 from yolo11_fast.reference.norm import BatchNormState
+from yolo11_fast.versions import autocast_dtype
 from yolo11_fast.wiring import structure
 from yolo11_fast.wiring.attachments import attachment
 from yolo11_fast.wiring.forks import for_each_level
@@ -79,7 +79,7 @@ def _is_plain_convolution(conv: Any, x: Tensor) -> bool:
         and type(weight) in (nn.Parameter, Tensor)
         and x.ndim == 4
         and (x.shape[1], x.device) == (weight.shape[1] * conv.groups, weight.device)
-        and (x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type))
+        and (x.dtype == weight.dtype or autocast_dtype(x.device) is not None)
     )
 
 

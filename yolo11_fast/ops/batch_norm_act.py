@@ -13,6 +13,7 @@ from yolo11_fast.ops.norm import check_norm, check_per_channel
 from yolo11_fast.reference import batch_norm_act as reference
 from yolo11_fast.reference.batch_norm_act import ACTIVATIONS, Activation
 from yolo11_fast.reference.norm import BatchNormState
+from yolo11_fast.versions import is_compiling
 from yolo11_kernels.choices import choose
 
 if dispatch.HAS_TRITON:
@@ -27,7 +28,7 @@ def size_pays(result_bytes: int, device: torch.device) -> bool:
     """Whether the kernels beat stock: their launches are free, or the result is large enough to hide them."""
     if dispatch.launches_are_free():
         return True
-    is_measured = device.type == "cuda" and not torch.compiler.is_compiling()
+    is_measured = device.type == "cuda" and not is_compiling()
     return result_bytes >> 20 >= (choose("paying_mib", device.index, (), PAYING_MIB) if is_measured else PAYING_MIB[0])
 
 
@@ -127,7 +128,7 @@ def check_ending(
             check_device(name, tensor, device)
     if out is None:
         return
-    if torch.compiler.is_compiling():
+    if is_compiling():
         raise ValueError("out: expected None under torch.compile, which plans memory itself, got a tensor")
     if out.dtype != dtype:
         raise TypeError(f"out: expected {dtype}, like the result, got {out.dtype}")

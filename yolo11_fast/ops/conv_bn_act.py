@@ -12,6 +12,7 @@ from yolo11_fast.ops.norm import check_norm, check_per_channel
 from yolo11_fast.reference import conv_bn_act as reference
 from yolo11_fast.reference.batch_norm_act import Activation
 from yolo11_fast.reference.norm import BatchNormState
+from yolo11_fast.versions import autocast_dtype, is_compiling
 from yolo11_fast.wiring.inbox import exposed
 from yolo11_fast.wiring.layout import memory_format_of
 from yolo11_fast.wiring.slots import Place, Result, Slot
@@ -49,8 +50,8 @@ def conv_bn_act(
 def result_of(x: Tensor, weight: Tensor, stride: int) -> Result:
     batch, _, height, width = x.shape
     device, dtype = x.device, x.dtype
-    if dtype != torch.float64 and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
+    if dtype != torch.float64:
+        dtype = autocast_dtype(device) or dtype
     follows_weight = weight.stride(1) == 1 and weight.shape[1] > 1 and weight.shape[2] > 1
     shape = batch, len(weight), (height - 1) // stride + 1, (width - 1) // stride + 1
     return Result(shape, dtype, device, torch.channels_last if follows_weight else memory_format_of(x))
@@ -87,7 +88,7 @@ def write_conv_block(
 
     if not x.numel() or not dispatch.takes_kernel("conv_bn_act", x, obstacle):
         return reference.conv_bn_act(x, weight, norm, bias=bias, stride=stride, groups=groups, out=place.out, **ending)
-    if torch.compiler.is_compiling() or (norm is not None and bias is not None):
+    if is_compiling() or (norm is not None and bias is not None):
         # The compiler plans convolutions and memory itself. A bias before a BatchNorm is too rare for a kernel.
         raw = torch.conv2d(x, weight, None if norm is None else bias, stride, weight.shape[2] // 2, 1, groups)
         if norm is None:
@@ -110,7 +111,7 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, groups: 
             f"weight: expected a multiple of {groups} outputs and {x.shape[1] / groups:g} inputs, for x of shape "
             f"{tuple(x.shape)} in {groups} groups, got shape {tuple(weight.shape)}"
         )
-    if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
+    if x.dtype != weight.dtype and not autocast_dtype(x.device):
         raise TypeError(f"weight: expected {x.dtype}, like x, outside autocast, got {weight.dtype}")
     if bias is not None:
         check_per_channel("bias", bias, outputs, x.device)

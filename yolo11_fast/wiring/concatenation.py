@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from yolo11_fast.versions import is_compiling
 from yolo11_fast.wiring.attachments import attachment
 from yolo11_fast.wiring.inbox import Inbox, halved, hand_back, inbox_of, with_inbox
 from yolo11_fast.wiring.slots import Place, Result, fill_copy, writes
@@ -18,7 +19,7 @@ class Concatenation:
 
     def __init__(self, width: int) -> None:
         """It has slots only as far as the expected `width` allows, and is right whatever that is."""
-        self._width = 0 if torch.compiler.is_compiling() else width
+        self._width = 0 if is_compiling() else width
         self._parts: list[tuple[Tensor, int]] = []  # Each with its scale.
         self._whole: tuple[Tensor, int] | None = None  # A part that was split, and the index of its first half.
         self._filled = 0

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from yolo11_fast import ops
-from yolo11_fast.graph.arguments import autocast_dtype
 from yolo11_fast.integration.modules.base import TOO_SMALL, ModuleSwap
 from yolo11_fast.integration.modules.check import Trial, check_block, observe_block
+from yolo11_fast.versions import autocast_dtype
 from yolo11_fast.wiring.inbox import exposed
 from yolo11_fast.wiring.slots import Slot, Writer, plus
 
