@@ -114,18 +114,22 @@ LOADER = Feature(
     "utils.ops:resample_segments",
 )
 
-INFERENCE = Feature(
-    "models.yolo.detect:DetectionPredictor.postprocess",
-    "models.yolo.detect:predict",
-    f"{_VALIDATOR}.init_metrics(self, model)",
+NMS = Feature("utils.nms:non_max_suppression | utils.ops:non_max_suppression")
+MATCHING = Feature(
     f"{_VALIDATOR}.update_metrics(self, preds, batch)",
     f"{_VALIDATOR}._prepare_batch(self, si, batch)",
-    f"{_VALIDATOR}._prepare_pred(self, pred)",
-    f"{_VALIDATOR}._process_batch(self, preds, batch)",
-    *(f"{_VALIDATOR}.{name}" for name in ("match_predictions", "scale_preds", "pred_to_json", "save_one_txt")),
-    "nn.autobackend:AutoBackend@backend",
-    "nn.autobackend:AutoBackend@format",
-    "nn.backends.pytorch:PyTorchBackend.forward(self, im, augment, embed, kwargs)",
-    "utils:DEFAULT_CFG.channels_last",
-    "utils.ops:xywh2xyxy",
+    f"{_VALIDATOR}._prepare_pred",
+    f"{_VALIDATOR}._process_batch",
+    f"{_VALIDATOR}.match_predictions",
+    "utils:DEFAULT_CFG",
+    "utils:metrics",
+    "utils:ops",
+    "utils.ops:process_mask",
+)
+INFERENCE_GRAPH = Feature(
+    "engine.predictor:BasePredictor.setup_model",
+    "engine.predictor:BasePredictor.setup_source",
+    f"{_VALIDATOR}.init_metrics(self, model)",
+    "nn.autobackend:AutoBackend",
+    "nn.autobackend:AutoBackend.forward(self, im, ...)",
 )

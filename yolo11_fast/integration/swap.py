@@ -90,6 +90,14 @@ def stock_class(owner: object) -> type:
     return owner.stock_class if isinstance(owner, Swap) else type(owner)
 
 
+def definer(kind: type, method: str, callee: str) -> Any:
+    """The first of a class's bases whose own `method` mentions `callee`. None if there is none."""
+    for base in kind.__mro__:
+        if callee in getattr(getattr(vars(base).get(method), "__code__", None), "co_names", ()):
+            return base
+    return None
+
+
 def _change_class(owner: object, new_class: type) -> None:
     """Own methods that the instance holds bound, as `fuse()` holds `forward_fuse`, follow the class."""
     bound = {

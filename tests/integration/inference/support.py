@@ -5,13 +5,17 @@ from pathlib import Path
 import torch
 import yaml
 from ultralytics.nn import tasks
+from ultralytics.utils import DEFAULT_CFG_DICT
 
 from tests.support import SMALL, randomise_norms
 
+# The same convolutions on both sides, so that results can be compared exactly.
+SAME_LAYOUT = {"channels_last": False} if "channels_last" in DEFAULT_CFG_DICT else {}
+HALF = {"quantize": 16} if "quantize" in DEFAULT_CFG_DICT else {"half": True}
 HEADS = {
     "detect": (tasks.DetectionModel, "Detect", ["nc"]),
     "segment": (tasks.SegmentationModel, "Segment", ["nc", 8, 16]),
-    "pose": (tasks.PoseModel, "Pose", ["nc", [2, 3]]),
+    "pose": (tasks.PoseModel, "Pose", ["nc", [5, 3]]),
     "obb": (tasks.OBBModel, "OBB", ["nc", 1]),
 }
 
@@ -19,7 +23,7 @@ HEADS = {
 def network(task="detect", **settings):
     """Its scores are spread over (0, 1), and its boxes depend on the image."""
     model_class, head, arguments = HEADS[task]
-    config = yaml.safe_load(Path(SMALL).read_text()) | {"scale": "n", "kpt_shape": [2, 3], **settings}
+    config = yaml.safe_load(Path(SMALL).read_text()) | {"scale": "n", "kpt_shape": [5, 3], **settings}
     config["head"][-1][2:] = head, arguments
     model = model_class(config, verbose=False)
     with torch.no_grad():

@@ -1,21 +1,28 @@
 """The swapped predictor gives stock's results, and leaves to stock what is not the same."""
 
+import copy
 import functools
 import gc
+import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torchvision
 from ultralytics.engine.exporter import Exporter
 from ultralytics.models import yolo
-from ultralytics.models.yolo.detect import DetectionPredictor, predict
+from ultralytics.models.yolo.detect import DetectionPredictor
+from ultralytics.nn.autobackend import AutoBackend
 
-from tests.integration.inference.support import assert_equal, device_argument, network
-from tests.support import OLDEST, causes_of, kernel_calls
-from yolo11_fast import ops
-from yolo11_fast.guard.verdict import NOT_RUN
-from yolo11_fast.integration.inference import suppression
+from tests.integration.inference.support import SAME_LAYOUT, assert_equal, device_argument, network
+from tests.support import causes_of, kernel_calls
+from yolo11_fast import accelerate, ops
+from yolo11_fast.guard.verdict import NOT_RUN, Checks
+from yolo11_fast.integration import compat
+from yolo11_fast.integration.inference import check
 from yolo11_fast.integration.inference.predicting import CALLS_BEFORE_CAPTURE
 from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.predictor import accelerate_predictor
@@ -44,15 +51,13 @@ def pair(device, tmp_path):
             "project": str(tmp_path),
             "mode": "predict",
         }
-        if device.type == "cuda":
-            usual["channels_last"] = False  # The same convolutions, so that results can be compared exactly.
-        arguments = usual | {"device": device_argument(device), **overrides}
+        arguments = usual | SAME_LAYOUT | {"device": device_argument(device), **overrides}
         stock, ours = ((cls or PREDICTORS[task])(overrides=dict(arguments)) for _ in range(2))
         accelerate_predictor(ours, graph=graph)
         accelerate_predictor(ours, graph=graph)
         model = network(task) if model is None else model
         for predictor in (stock, ours):
-            predictor.setup_model(model, verbose=False)
+            predictor.setup_model(copy.deepcopy(model), verbose=False)
         return stock, ours
 
     return build
@@ -84,9 +89,10 @@ def assert_same_results(stock, ours, source):
 def replaying(stock, ours, shape=(48, 64), calls=CALLS_BEFORE_CAPTURE + 2):
     for _ in range(calls):
         assert_same_results(stock, ours, picture(*shape))
-    return causes_of(ours)[GRAPH] is None
+    return bool(notes_of(ours)[GRAPH])
 
 
+@pytest.mark.both_versions
 @pytest.mark.parametrize(
     ("task", "overrides"),
     [
@@ -95,20 +101,15 @@ def replaying(stock, ours, shape=(48, 64), calls=CALLS_BEFORE_CAPTURE + 2):
         ("detect", {"augment": True}),
         ("segment", {}),
         ("pose", {}),
+        ("obb", {"iou": 0.5}),
     ],
 )
 def test_results_are_stocks(task, overrides, pair):
-    stock_nms = predict.nms.non_max_suppression
+    stock_nms = compat.NMS.get("non_max_suppression")
     stock, ours = pair(task, **overrides)
     assert_same_results(stock, ours, [picture(), picture()])
-    assert kernel_calls("non_max_suppression") == 1 and causes_of(ours)["NMS"] is None
-    assert predict.nms.non_max_suppression is stock_nms
-
-
-def test_rotated_boxes_are_left_to_stock(pair):
-    stock, ours = pair("obb")
-    assert_same_results(stock, ours, picture())
-    assert causes_of(ours)["NMS"] == "the boxes are rotated"
+    assert kernel_calls("non_max_suppression") and notes_of(ours)["NMS"]
+    assert compat.NMS.get("non_max_suppression") is stock_nms
 
 
 def test_end2end_head_follows_its_settings_between_calls(pair, graphs):
@@ -164,40 +165,7 @@ def test_a_subclass_keeps_its_own_steps(pair):
         assert causes_of(ours)["NMS"] is None and (notes_of(ours)["NMS"] == NOT_RUN) == (cls is Replacing)
 
 
-def test_an_edited_nms_is_kept_even_if_edited_later(pair, monkeypatch):
-    stock, ours = pair()
-    ours(picture())
-    original = predict.nms.non_max_suppression
-
-    @functools.wraps(original)
-    def stricter(prediction, conf_thres=0.25, iou_thres=0.45, *args, **kwargs):
-        return original(prediction, conf_thres, iou_thres - 0.02, *args, **kwargs)
-
-    monkeypatch.setattr(predict.nms, "non_max_suppression", stricter)
-    assert_same_results(stock, ours, picture())
-    assert causes_of(ours)["NMS"] == "non_max_suppression has been edited"
-
-
-@pytest.mark.parametrize("fault", ["wrong", "raises"])
-def test_a_faulty_kernel_is_found_on_the_first_batch_with_detections(fault, pair, monkeypatch, caplog):
-    real = ops.non_max_suppression
-
-    def faulty(*args, **kwargs):
-        if fault == "raises" and not dispatch.is_on(dispatch.Mode.TWINS):
-            raise RuntimeError("no compiler")
-        return [rows[not dispatch.is_on(dispatch.Mode.TWINS) :] for rows in real(*args, **kwargs)]
-
-    monkeypatch.setattr(ops, "non_max_suppression", faulty)
-    suppression.passed_checks.clear()
-    stock, ours = pair(conf=1.0)
-    assert not ours(picture())[0].boxes
-    ours.args.conf = stock.args.conf = 0.25
-    for _ in range(2):
-        assert_same_results(stock, ours, picture())
-    assert caplog.text.count("NMS runs as stock") == 1
-
-
-@pytest.mark.parametrize("task", ["detect", "segment", "pose"])
+@pytest.mark.parametrize("task", [pytest.param("detect", marks=pytest.mark.both_versions), "segment", "pose", "obb"])
 def test_repeated_shapes_replay_and_earlier_results_stay_valid(task, pair, graphs):
     stock, ours = pair(task)
     assert replaying(stock, ours)
@@ -272,7 +240,7 @@ def test_graphs_are_freed_with_the_predictor_and_can_be_declined(pair, graphs):
     assert not replaying(stock, ours)
     accelerate_predictor(ours)
     assert replaying(stock, ours)
-    function = weakref.ref(ours.model.backend._fast_local_replay.function)
+    function = weakref.ref(ours._fast_local_replay.function)
     gc.collect()
     del ours
     assert function() is None
@@ -297,7 +265,7 @@ def test_network_goes_channels_last_if_it_can(allows_it, pair, graphs, device):
     model = network()
     model.model[0].act = torch.nn.Identity() if allows_it else ViewsAsNchw()
     _, ours = pair(model=model, channels_last=False)
-    ours.model.backend._fast_local_replay.wants_channels_last = True  # As on a GPU with tensor cores.
+    ours._fast_local_replay.wants_channels_last = True  # As on a GPU with tensor cores.
     assert len(ours(picture())[0].boxes)
     weight = ours.model.model.model[1].conv.weight
     assert weight.is_contiguous(memory_format=torch.channels_last) == allows_it and not weight.is_inference()
@@ -311,13 +279,116 @@ def test_real_graph_in_the_default_layout_follows_its_input(quantize, pair):
         image = torch.rand(1, 3, 64, 64, device=ours.device)
         ours(image)
         with torch.inference_mode():
-            torch.testing.assert_close(ours.model(image)[0][:, 4:], stock.model(image)[0][:, 4:], rtol=0, atol=0.05)
+            got, expected = (predictor.inference(ours.preprocess(image))[0][:, 4:] for predictor in (ours, stock))
+        torch.testing.assert_close(got, expected, rtol=0, atol=0.05)
     assert causes_of(ours) == {"NMS": None, GRAPH: None}
 
 
+def stricter(original):
+    """It agrees with `original` on any sample of two images."""
+
+    @functools.wraps(original)
+    def edited(prediction, conf_thres=0.25, iou_thres=0.45, *args, **kwargs):
+        return original(prediction, conf_thres, 0.1 if len(prediction[0]) == 1 else iou_thres, *args, **kwargs)
+
+    return edited
+
+
 @pytest.mark.both_versions
-@pytest.mark.skipif(not OLDEST, reason="needs Ultralytics 8.3.0")
-def test_old_predictor_is_left_alone_with_a_reason():
-    predictor = DetectionPredictor()
-    accelerate_predictor(predictor)
-    assert type(predictor) is DetectionPredictor and "in this Ultralytics" in causes_of(predictor)["NMS"]
+@pytest.mark.parametrize("edited", ["non_max_suppression", "xywh2xyxy", "nms"])
+def test_an_edit_to_nms_or_to_what_it_calls_takes_effect_at_the_next_call(edited, pair, monkeypatch):
+    stock, ours = pair()
+    before = contents(ours(source := picture()))
+    module = sys.modules[compat.NMS.get("non_max_suppression").__module__]
+    owner = torchvision.ops if edited == "nms" else module
+    original = getattr(owner, edited)
+    edits = {"xywh2xyxy": lambda boxes: original(boxes) + 1, "nms": lambda *args: original(*args)[:2]}
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, edited, edits.get(edited) or stricter(original))
+        assert_same_results(stock, ours, source)
+        assert not torch.equal(contents(ours(source))[0]["boxes"], before[0]["boxes"])
+        assert edited in causes_of(ours)["NMS"]
+    assert_same_results(stock, ours, source)
+    assert notes_of(ours)["NMS"]
+
+
+non_max_suppression = compat.NMS.get("non_max_suppression")
+frames = 0
+
+
+class OwnPostprocess(DetectionPredictor):
+    """Reads the prediction after NMS, which older releases have written corners into."""
+
+    def postprocess(self, preds, *_):
+        return [SimpleNamespace(rows=rows, after=preds[0].clone()) for rows in non_max_suppression(preds, 0.3)]
+
+    def write_results(self, *_):
+        return ""
+
+
+class Counting(OwnPostprocess):
+    def postprocess(self, preds, *_):
+        global frames
+        frames += 1
+        return [SimpleNamespace(rows=rows, after=0) for rows in non_max_suppression(preds, 0.3)]
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize("cls", [OwnPostprocess, Counting])
+def test_a_postprocess_of_ones_own_gets_our_nms_unless_it_sets_a_global(cls, pair):
+    stock, ours = pair(cls=cls)
+    source, frames_before = picture(), frames
+    (got,), (expected,) = ours(source), stock(source)
+    assert_equal((got.rows, got.after), (expected.rows, expected.after))
+    assert len(got.rows) and bool(notes_of(ours)["NMS"]) == (cls is OwnPostprocess)
+    assert frames - frames_before == (2 if cls is Counting else 0)
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_faulty_kernel_is_found_even_on_a_batch_without_detections(fault, pair, monkeypatch, caplog):
+    real = ops.padded_non_max_suppression
+
+    def faulty(*args, **kwargs):
+        found = real(*args, **kwargs)
+        if dispatch.is_on(dispatch.Mode.TWINS):
+            return found
+        if fault == "raises":
+            raise RuntimeError("no compiler")
+        return found._replace(rows=found.rows * 2)
+
+    monkeypatch.setattr(ops, "padded_non_max_suppression", faulty)
+    monkeypatch.setattr(check, "on_devices", Checks())
+    stock, ours = pair(conf=1.0)
+    assert not ours(picture())[0].boxes
+    ours.args.conf = stock.args.conf = 0.25
+    assert_same_results(stock, ours, picture())
+    assert caplog.text.count("NMS runs as stock") == 1
+
+
+@pytest.mark.both_versions
+def test_a_copy_of_the_backend_is_one_and_runs_its_own_network(pair, graphs):
+    stock, ours = pair()
+    assert replaying(stock, ours)
+    clone, image = copy.deepcopy(ours.model), torch.rand(1, 3, 64, 64, device=ours.device)
+    assert isinstance(clone, AutoBackend) and clone.model is not ours.model.model
+    with torch.inference_mode():
+        assert_equal(clone(image)[0], stock.model(image)[0])
+    assert type(pickle.loads(pickle.dumps(ours.model))) is AutoBackend
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize("task", ["detect", "pose"])
+def test_a_replay_leaves_the_heads_grid_as_a_call_would_and_follows_an_edit_to_it(task, pair, graphs):
+    stock, ours = pair(task, model=accelerate(network(task)))
+    heads = [predictor.model.model.model[-1] for predictor in (stock, ours)]
+    assert replaying(stock, ours)
+    for _ in range(2):
+        assert not replaying(stock, ours, (64, 20), calls=1)
+        assert replaying(stock, ours, calls=1)
+        assert_equal(*((head.anchors, head.strides, tuple(head.shape)) for head in heads))
+    bins = torch.randn(1, 64, heads[0].anchors.shape[1], device=ours.device)
+    with torch.inference_mode():
+        assert_equal(*(head.decode_bboxes(head.dfl(bins), head.anchors[None]) * head.strides for head in heads))
+    for head in heads:
+        head.anchors = head.anchors + 0.25
+    assert not replaying(stock, ours, calls=1)

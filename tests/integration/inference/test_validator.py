@@ -1,5 +1,6 @@
 """The swapped validator gives stock's metrics, confusion matrix and files, on predictions that score well."""
 
+import copy
 import json
 from types import SimpleNamespace
 
@@ -10,11 +11,15 @@ from ultralytics.engine.validator import BaseValidator
 from ultralytics.models import yolo
 from ultralytics.models.yolo.detect import DetectionValidator, val
 from ultralytics.utils import metrics
+from ultralytics.utils import ops as stock_ops
 
-from tests.integration.inference.support import device_argument, network
-from tests.support import OLDEST, causes_of, kernel_calls
+from tests.integration.inference.support import HALF, SAME_LAYOUT, assert_equal, device_argument, network
+from tests.support import causes_of, kernel_calls
 from yolo11_fast import ops
+from yolo11_fast.guard.verdict import Checks
+from yolo11_fast.integration.inference import check
 from yolo11_fast.integration.inference import validating as validator_swap
+from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.integration.validator import accelerate_validator
 from yolo11_fast.ops import dispatch
@@ -67,7 +72,7 @@ def pair(shapes, device, tmp_path, monkeypatch):
 
     def build(cls=DetectionValidator, **overrides):
         usual = {"data": str(shapes), "imgsz": 64, "batch": 4, "workers": 0, "plots": False, "rect": True}
-        arguments = usual | {"device": device_argument(device), "channels_last": False, "mode": "val", **overrides}
+        arguments = usual | SAME_LAYOUT | {"device": device_argument(device), "mode": "val", **overrides}
         stock, ours = (cls(save_dir=tmp_path / name, args=dict(arguments)) for name in ("stock", "ours"))
         accelerate_validator(ours)
         accelerate_validator(ours)
@@ -91,7 +96,7 @@ def test_metrics_and_confusion_matrix_are_stocks(overrides, pair):
     results = assert_same_metrics(stock, ours)
     assert 0.2 < results["metrics/mAP50(B)"] < 0.95 and ours.confusion_matrix.matrix.trace() > 5
     assert causes_of(ours)["NMS"] is None and causes_of(ours)["matching"] is None
-    assert kernel_calls("non_max_suppression") == len(ours.dataloader) <= kernel_calls("match_detections")
+    assert min(map(kernel_calls, ("non_max_suppression", "match_detections"))) >= len(ours.dataloader)
 
 
 def test_json_and_text_files_are_stocks(pair):
@@ -108,24 +113,7 @@ def test_json_and_text_files_are_stocks(pair):
 
     for got, expected in zip(numbers(ours), numbers(stock), strict=True):
         assert len(got) > 10
-        np.testing.assert_allclose(got, expected, atol=1.1e-3)  # A GPU scales boxes by a reciprocal.
-
-
-def test_a_batch_is_one_transfer_and_no_matching_by_image(pair, monkeypatch):
-    _, ours = pair()
-    with dispatch.twins():
-        run(ours)
-        batch = ours.preprocess(next(iter(ours.dataloader)))
-        preds = ours.postprocess(near_the_labels(batch, 3))
-        monkeypatch.setattr(val, "box_iou", None)
-        sizes, cpu = [], torch.Tensor.cpu
-        monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: sizes.append(tensor.numel()) or cpu(tensor))
-        with monkeypatch.context() as patch:
-            patch.setattr(DetectionValidator, "update_metrics", lambda *_: None)
-            ours.update_metrics(preds, batch)
-        assert len(sizes) == 1
-        ours.update_metrics(preds, batch)
-    assert len(ours.metrics.stats["tp"]) == 4
+        np.testing.assert_allclose(got, expected, atol=1.1e-3)  # A GPU scales the labels' boxes by a reciprocal.
 
 
 def test_a_batch_without_labels_or_detections(pair, shapes, tmp_path):
@@ -174,7 +162,9 @@ def test_a_subclass_that_scores_its_own_way_keeps_it(pair):
 
     stock, ours = pair(Lenient)
     assert_same_metrics(stock, ours)
-    assert causes_of(ours)["matching"] == "Lenient has its own match_predictions" and causes_of(ours)["NMS"] is None
+    assert (
+        "Lenient.match_predictions is not known code" in causes_of(ours)["matching"] and causes_of(ours)["NMS"] is None
+    )
 
 
 def test_a_subclass_that_wraps_the_steps_is_accelerated_beneath(pair):
@@ -201,45 +191,125 @@ def best_overlap_first(self, pred_classes, true_classes, iou, match=BaseValidato
     return match(self, pred_classes[order], true_classes, iou[:, order])[order.argsort().cpu()]
 
 
-@pytest.mark.parametrize(
-    "edit", [(val, "box_iou", tolerant_of_tiny_boxes), (BaseValidator, "match_predictions", best_overlap_first)]
-)
-def test_a_forks_edit_is_found_by_the_probe(edit, pair, monkeypatch):
-    monkeypatch.setattr(*edit)
-    stock, ours = pair()
-    assert_same_metrics(stock, ours)
-    assert "other rules" in causes_of(ours)["matching"]
-
-
-def test_a_faulty_kernel_is_found_on_the_first_batch(pair, monkeypatch, caplog):
-    real = ops.match_detections
-    monkeypatch.setattr(ops, "match_detections", lambda *args: real(*args) & dispatch.is_on(dispatch.Mode.TWINS))
-    assert_same_metrics(*pair())
-    assert caplog.text.count("matching runs as stock") == 1
-
-
 def test_visualize_keeps_stocks_matching(pair):
     stock, ours = pair(plots=True, visualize=True)
     assert_same_metrics(stock, ours)
     assert "visualize" in causes_of(ours)["matching"] and any(ours.save_dir.glob("visualizations/*"))
 
 
-@pytest.mark.parametrize(
-    ("task", "cls"), [("segment", yolo.segment.SegmentationValidator), ("pose", yolo.pose.PoseValidator)]
-)
-def test_other_tasks_get_the_nms_and_keep_their_matching(task, cls, pair, tmp_path):
-    data = generate_dataset(tmp_path / task, train=1, val=2, size=64)
-    data.write_text(json.dumps(json.loads(data.read_text()) | ({"kpt_shape": [2, 3]} if task == "pose" else {})))
-    for labels in data.parent.glob("labels/*/*"):
-        labels.write_text("0 .5 .5 .9 .9 .3 .3 2 .6 .6 2\n" if task == "pose" else "0 .1 .1 .9 .1 .9 .9 .1 .9\n")
-    stock, ours = pair(cls, data=str(data), task=task, max_det=20)
-    assert_same_metrics(stock, ours, scripted=False, model=network(task))
-    assert kernel_calls("non_max_suppression") and "has its own" in causes_of(ours)["matching"]
+VALIDATORS = {
+    "detect": DetectionValidator,
+    "segment": yolo.segment.SegmentationValidator,
+    "pose": yolo.pose.PoseValidator,
+    "obb": yolo.obb.OBBValidator,
+}
+
+
+@pytest.fixture
+def side_by_side(pair, data_for):
+    """Validates a random network twice, at thresholds so low that it scores, and compares all that was recorded."""
+
+    def validate(task, *, cls=None, before_batch=lambda validator: None, **overrides):
+        options = {"data": str(data_for(task)), "task": task, "batch": 2, "max_det": 30, "conf": 0.3, **overrides}
+        model, recorded = network(task), []
+        for validator in (validators := pair(cls or VALIDATORS[task], **options)):
+            validator.iouv = torch.linspace(0.01, 0.2, 10)
+            validator.plot_val_samples = validator.plot_predictions = lambda *_: None
+            validator.add_callback("on_val_batch_start", before_batch)
+
+            def record(validator=validator, get_stats=validator.get_stats):
+                statistics = validator.stats or validator.metrics.stats
+                recorded.append({name: [*map(torch.as_tensor, parts)] for name, parts in statistics.items()})
+                return get_stats()
+
+            validator.get_stats = record
+            validator.results = validator(model=copy.deepcopy(model))
+        stock, ours = validators
+        assert_equal(recorded[1], recorded[0])
+        assert ours.results == stock.results and ours.seen == stock.seen
+        np.testing.assert_array_equal(ours.confusion_matrix.matrix, stock.confusion_matrix.matrix)
+        return ours, {name: torch.cat(parts) for name, parts in recorded[1].items() if name.startswith("tp")}
+
+    return validate
 
 
 @pytest.mark.both_versions
-@pytest.mark.skipif(not OLDEST, reason="needs Ultralytics 8.3.0")
-def test_old_validator_is_left_alone_with_a_reason(tmp_path):
-    validator = DetectionValidator(save_dir=tmp_path)
-    accelerate_validator(validator)
-    assert type(validator) is DetectionValidator and "in this Ultralytics" in causes_of(validator)["matching"]
+@pytest.mark.parametrize(
+    ("task", "overrides", "kernels"),
+    [
+        ("detect", {"plots": True}, ["match_detections"]),
+        ("segment", {"plots": True}, ["masks_from_prototypes", "pack_masks", "match_masks"]),
+        ("segment", {"overlap_mask": False, "single_cls": True, "mask_ratio": 2}, ["match_masks"]),
+        ("pose", {"plots": True, "save_txt": True}, ["match_keypoints"]),
+        ("obb", {"plots": True}, ["match_detections"]),
+        ("segment", HALF, ["match_masks"]),
+    ],
+    ids=str,
+)
+def test_each_task_records_what_stock_does(task, overrides, kernels, side_by_side):
+    ours, flags = side_by_side(task, before_batch=lambda one: setattr(one, "sigma", np.full(5, 0.5)), **overrides)
+    assert all(part.any() and not part.all() for part in flags.values())
+    assert all(verdict for part, verdict in notes_of(ours).items() if part != "inference graph"), causes_of(ours)
+    assert all(kernel_calls(op) >= 2 for op in ("non_max_suppression", *kernels))
+
+
+@pytest.mark.parametrize("task", ["segment", "pose", "obb"])
+def test_other_tasks_without_any_detection(task, side_by_side):
+    assert notes_of(side_by_side(task, conf=1.0)[0])["matching"]
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize(
+    ("task", "owner", "name", "edit"),
+    [
+        ("detect", val, "box_iou", tolerant_of_tiny_boxes),
+        ("detect", BaseValidator, "match_predictions", best_overlap_first),
+        ("segment", stock_ops, "crop_mask", lambda masks, boxes: masks),
+    ],
+)
+def test_an_edit_between_two_batches_takes_effect(task, owner, name, edit, side_by_side, monkeypatch):
+    original, states = getattr(owner, name), []
+
+    def before_batch(validator):
+        states.append(dict(notes_of(validator)))
+        monkeypatch.setattr(owner, name, edit if validator.seen else original)
+
+    ours, _ = side_by_side(task, before_batch=before_batch)
+    assert all(verdict for part, verdict in states[-1].items() if part != "inference graph")
+    assert any(name in cause for cause in causes_of(ours).values() if cause)
+
+
+def test_code_of_ones_own_gets_its_tensors_on_the_device(side_by_side, device):
+    calls = {}
+
+    class Exporting(DetectionValidator):
+        def pred_to_json(self, predn, pbatch):
+            calls.setdefault(self, []).append((self.seen, predn["bboxes"], pbatch["bboxes"]))
+
+        def init_metrics(self, model):
+            super().init_metrics(model)
+            self.confusion_matrix.process_batch = lambda pred, *_, **__: calls.setdefault(self, []).append(pred)
+
+    ours, _ = side_by_side("detect", cls=Exporting, save_json=True, plots=True)
+    assert_equal(*calls.values())
+    assert notes_of(ours)["matching"] and calls[ours][1][1].device == device
+
+
+def test_masks_that_a_subclass_changes_are_matched_as_changed(side_by_side):
+    def changing(change):
+        class Changing(VALIDATORS["segment"]):
+            def postprocess(self, preds):
+                return [pred | {"masks": change(pred["masks"])} for pred in super().postprocess(preds)]
+
+        return causes_of(side_by_side("segment", cls=Changing)[0])["matching"]
+
+    assert changing(lambda masks: 1 - masks) is None
+    assert changing(lambda masks: 0.4 * masks) == "a mask has other values than 0 and 1"
+
+
+def test_a_faulty_kernel_is_found_before_the_first_batch(side_by_side, monkeypatch, caplog):
+    real = ops.match_keypoints
+    monkeypatch.setattr(ops, "match_keypoints", lambda *args, **kwargs: real(*args, **kwargs) & False)
+    monkeypatch.setattr(check, "on_devices", Checks())
+    side_by_side("pose")
+    assert caplog.text.count("matching runs as stock") == 1

@@ -1,1 +1,1 @@
-"""What the swaps of predictors and validators are made of: NMS, matching and the replayed network."""
+"""What the swaps of predictors and validators are made of: NMS, masks, matching and the replayed network."""

@@ -1,54 +1,103 @@
-"""The swap of a validator: our NMS, matching for the whole batch, and the network replayed from CUDA graphs."""
+"""The swap of a validator: NMS, masks and matching for the whole batch, and the network replayed from CUDA graphs."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from ultralytics.models.yolo.detect import DetectionValidator
+from torch import Tensor
 
 from yolo11_fast.graph.replayer import REPLAYS_TO_PAY_OFF
-from yolo11_fast.guard.verdict import NOT_RUN, Verdict, unsupported
-from yolo11_fast.integration.inference import matching, replay, suppression
-from yolo11_fast.integration.inference.matching import MATCHED, PREPARED, Batch, Predictions
-from yolo11_fast.integration.inference.owner import swap_around
+from yolo11_fast.guard.verdict import AGREES, RAN_AS_TWIN, Verdict, ran, unless, unsupported
+from yolo11_fast.integration import compat
+from yolo11_fast.integration.inference import check, masks, matching, replay
+from yolo11_fast.integration.inference.owner import NMS, Inner, swap_around
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.swap import Swap
+from yolo11_fast.integration.swap import StockClass, Swap, obstacle_on, runs_as_stock, stock_class
+from yolo11_fast.ops import dispatch
 
 
-class _ValidatorSwap(Swap):
+class _ValidatorSwap(Swap, StockClass):
     _fast_plan: Plan
-    _fast_graph: bool
-    _fast_local_nms: suppression.Standing | None = None
-    _fast_local_matching: Verdict | None = None
-    training: bool
+    _fast_graph: Verdict
 
-    def init_metrics(self, model: Any) -> None:
-        """The only method that is shown the network, which lives no longer than the validation."""
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         replay.announce_thread()
-        super().init_metrics(model)  # type: ignore[misc]
-        if self.training:
-            note(self, replay.PART, unsupported("during training, its memory is left to the training step"))
-        else:
-            replay.replay_network(self, model, wanted=self._fast_graph, patience=REPLAYS_TO_PAY_OFF)
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            self._fast_local_replay = None  # The validator may outlive the network.
+
+    def init_metrics(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """The only method that is shown the network."""
+        result = super().init_metrics(model, *args, **kwargs)
+        in_training = "during training, its memory is left to the training step" if self.training else None
+        replay.replay_network(self, model, self._fast_graph and unless(in_training), patience=REPLAYS_TO_PAY_OFF)
+        return result
 
 
-class _FastDetection(DetectionValidator):
+class _FastMasks(StockClass):
     def postprocess(self, *args: Any, **kwargs: Any) -> Any:
-        return suppression.with_fast_nms(super().postprocess)(*args, **kwargs)
-
-    def update_metrics(self, preds: Predictions, batch: Batch) -> None:
-        super().update_metrics(*matching.matched_if_possible(self, preds, batch))
-
-    def _prepare_batch(self, si: int, batch: Batch) -> Batch:
-        return batch[PREPARED][si] if PREPARED in batch else super()._prepare_batch(si, batch)
-
-    def _process_batch(self, preds: Any, batch: Batch) -> dict[str, Any]:
-        return {"tp": batch[MATCHED]} if MATCHED in batch else super()._process_batch(preds, batch)
+        postprocess = partial(super().postprocess, *args, **kwargs)
+        if runs_as_stock():
+            return postprocess()
+        verdict = unless(None if (base := MASKS.base_in(self)) else "its postprocess has been replaced")
+        if verdict := verdict and self._fast_plan.recognise(check.MASK_LOOP, base) and _knows_masks(self):
+            return masks.postprocess_at_once(self, postprocess, partial(_make_masks, self, verdict.facts["as_bytes"]))
+        note(self, MASKS.part, verdict)
+        return postprocess()
 
 
-def swap_validator(validator: Any, graph: bool, plan: Plan) -> None:
+def _knows_masks(validator: Any) -> Verdict:
+    module = compat.MATCHING.get("ops")
+    if validator.process is not module.process_mask:
+        return unsupported("they are made at full size, as for save_json and save_txt, or by other code than stock's")
+    return unless(obstacle_on(validator.device)) and validator._fast_plan.recognise(check.MASKS, module)
+
+
+def _masks_kernel_verdict(validator: Any, prototypes: Tensor) -> Verdict:
+    key = (MASKS.part, prototypes.device, prototypes.dtype, len(prototypes))
+    return check.kernels_pass(key, partial(check.compare_masks, compat.MATCHING.get("ops"), prototypes))
+
+
+def _make_masks(validator: Any, as_bytes: bool, requests: list[masks.Request]) -> Sequence[Tensor]:
+    if verdict := _masks_kernel_verdict(validator, requests[0].prototypes):
+        made = masks.dense(requests, as_bytes)
+    note(validator, MASKS.part, verdict and ran("masks_from_prototypes"))
+    return made if verdict else [validator.process(*request) for request in requests]
+
+
+class _FastMatching(StockClass):
+    def update_metrics(self, preds: Any, batch: dict[str, Any]) -> Any:
+        if runs_as_stock():
+            return super().update_metrics(preds, batch)
+        base, plan = MATCHING.base_in(self), self._fast_plan
+        verdict = unless(obstacle_on(self.device) if base else "its update_metrics has been replaced")
+        if verdict := verdict and plan.recognise(check.MATCHING_LOOP, base) and plan.recognise(check.MATCHING, self):
+            facts = verdict.facts
+            verdict = unless(matching.obstacle(self, preds, facts)) and _matching_kernels_verdict(self, preds, facts)
+            if verdict and not matching.update_metrics(self, base.update_metrics, preds, batch, facts):
+                verdict = unsupported("a mask has other values than 0 and 1")
+        note(self, MATCHING.part, verdict and (RAN_AS_TWIN if dispatch.is_on(dispatch.Mode.TWINS) else AGREES))
+        return None if verdict else super().update_metrics(preds, batch)
+
+
+def _matching_kernels_verdict(validator: Any, preds: Any, facts: matching.Facts) -> Verdict:
+    verdict = AGREES
+    if matching.makes_masks(preds, facts):
+        verdict = _knows_masks(validator) and _masks_kernel_verdict(validator, preds[1][0])
+    variant = (validator.device, len(validator.sigma) if facts["keypoints"] else 0, validator.args.overlap_mask)
+    key = (MATCHING.part, *variant, *(value for name, value in sorted(facts.items()) if name != "reads"))
+    return verdict and check.kernels_pass(key, partial(check.compare_matching, stock_class(validator), facts, *variant))
+
+
+MASKS = Inner("masks", _FastMasks, "postprocess", "process", tasks=())
+MATCHING = Inner("matching", _FastMatching, "update_metrics", "_process_batch")
+
+
+def swap_validator(validator: Any, graph: Verdict, plan: Plan) -> None:
     if not isinstance(validator, _ValidatorSwap):
-        swap_around(validator, _ValidatorSwap, _FastDetection)
-        if isinstance(validator, _FastDetection):
-            note(validator, suppression.PART, NOT_RUN)
-            note(validator, matching.PART, NOT_RUN)
+        if not (verdict := compat.MATCHING.verdict()):
+            note(validator, MATCHING.part, verdict)
+        swap_around(validator, _ValidatorSwap, [NMS, MASKS, MATCHING] if verdict else [NMS])
     validator._fast_graph, validator._fast_plan = graph, plan
