@@ -104,7 +104,7 @@ def test_a_run_goes_on_when_every_private_name_has_moved(data, tmp_path, monkeyp
     with dispatch.twins():
         model.train(**train_arguments(data, tmp_path))
     assert {"detection_loss", "psa_attention"} <= {op for op, _ in dispatch.calls}
-    for part in ("step graph", "loader", "NMS"):
+    for part in ("step graph", "loader", "matching"):
         assert "in this Ultralytics" in reasons(model, part).pop()
     assert "is missing" in report(model).summary()
 

@@ -26,6 +26,7 @@ def network(task="detect", **settings):
     config = yaml.safe_load(Path(SMALL).read_text()) | {"scale": "n", "kpt_shape": [5, 3], **settings}
     config["head"][-1][2:] = head, arguments
     model = model_class(config, verbose=False)
+    model.kpt_shape = config["kpt_shape"]  # As a trainer sets it.
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim == 4 and "dfl" not in name:

@@ -277,7 +277,7 @@ def test_real_graph_in_the_default_layout_follows_its_input(quantize, pair):
     stock, ours = pair(quantize=quantize, channels_last=None)
     for _ in range(CALLS_BEFORE_CAPTURE + 3):
         image = torch.rand(1, 3, 64, 64, device=ours.device)
-        ours(image)
+        ours(image), stock(image)
         with torch.inference_mode():
             got, expected = (predictor.inference(ours.preprocess(image))[0][:, 4:] for predictor in (ours, stock))
         torch.testing.assert_close(got, expected, rtol=0, atol=0.05)

@@ -247,7 +247,7 @@ def side_by_side(pair, data_for):
     ids=str,
 )
 def test_each_task_records_what_stock_does(task, overrides, kernels, side_by_side):
-    ours, flags = side_by_side(task, before_batch=lambda one: setattr(one, "sigma", np.full(5, 0.5)), **overrides)
+    ours, flags = side_by_side(task, before_batch=lambda one: setattr(one, "sigma", np.full(5, 2.0)), **overrides)
     assert all(part.any() and not part.all() for part in flags.values())
     assert all(verdict for part, verdict in notes_of(ours).items() if part != "inference graph"), causes_of(ours)
     assert all(kernel_calls(op) >= 2 for op in ("non_max_suppression", *kernels))

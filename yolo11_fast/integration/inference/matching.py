@@ -79,7 +79,8 @@ def update_metrics(validator: Any, loop: Callable[..., Any], preds: Any, batch: 
         dict(zip(host_fields, parts, strict=True)) if facts["by_name"] else parts[0] for parts in by_image
     ]
 
-    stand_in, recorded = _stand_in(validator, facts), []
+    stand_in = _stand_in(validator, facts)
+    recorded: list[dict[str, Any]] = []
     pairs = _Pairs(stand_in, counts, facts, host_extras.get("flags"))
     stand_in._process_batch = pairs.of_fields if facts["by_name"] else pairs.of_rows
     stand_in.metrics = SimpleNamespace(update_stats=recorded.append)
@@ -187,7 +188,7 @@ class _Pairs:
             self._flags[:, rows] = part
 
 
-def _table(classes: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
+def _table(classes: tuple[Tensor, ...], boxes: tuple[Tensor, ...]) -> Tensor:
     images = batch_masks.image_column([*map(len, classes)], CPU)
     return torch.column_stack((images, torch.cat(classes), torch.cat(boxes)))
 

@@ -87,7 +87,7 @@ class _ReplayedBackend(Swap, StockClass):
 class _Replay:
     def __init__(self, backend: Any, patience: int, may_lay_out: bool) -> None:
         self.backend, self._network, self._failure = backend, _network_of(backend), AGREES
-        self._heads = [module for module in self._network.modules() if isinstance(module, HeadSwap)]
+        self._heads: list[Any] = [module for module in self._network.modules() if isinstance(module, HeadSwap)]
         self._grids: dict[Hashable, list[tuple[Any, ...]]] = {}  # By input: each head's, as its capture left them.
         self._checked: set[bool] = set()
         run = partial(_run, backend, self._heads, self._grids)
