@@ -214,6 +214,10 @@ class Recogniser:
             for name in reading.methods:
                 if name in owner.__dict__ and not _is_own_method(owner, name, role):
                     return unsupported(f"its {name} is replaced")
+            # An edit to `type(owner)` lands on the class that its swap has made.
+            if type(owner) is not holder and not torch.compiler.is_compiling():
+                for name in reading.methods.intersection(vars(type(owner))):
+                    return unsupported(f"its {name} is replaced")
         if reading.verdict is None:
             verdict = self._judge(role, owner, reading, probing)
             if verdict.kind is Kind.UNCHECKED:

@@ -125,8 +125,8 @@ def head_logits(box_branch: Any, class_branch: Any, features: Sequence[Tensor]) 
 
     def both(index: int, level: Tensor) -> tuple[Tensor, Tensor]:
         # The backward pass then reaches the depthwise convolution last, whose kernel adds the other's gradient.
-        scores = _head_branch(class_branch[index], level)
-        return _head_branch(box_branch[index], level), scores
+        scores = head_branch(class_branch[index], level)
+        return head_branch(box_branch[index], level), scores
 
     if len(features) != len(box_branch):
         raise ValueError(f"features: expected {len(box_branch)} maps, got {len(features)}")
@@ -142,7 +142,7 @@ def _are_independent(branches: list[nn.Module]) -> bool:
     return len(set(norms)) == len(norms) and all(isinstance(part, Writer) or type(part) in known for part in parts)
 
 
-def _head_branch(branch: Any, x: Tensor) -> Tensor:
+def head_branch(branch: Any, x: Tensor) -> Tensor:
     """`branch(x)`, for Conv blocks that end in a bare convolution."""
     if not is_plain_sequence(branch) or type(branch[-1]) is not nn.Conv2d:
         return exposed(run(branch, x))

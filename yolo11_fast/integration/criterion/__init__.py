@@ -1,88 +1,81 @@
-"""Swaps the fused loss, or failing that the fused decode, into a model's own criterion."""
+"""Swaps the fused loss, or failing that its assigner and decode, into a model's own criterion."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 
-from yolo11_fast.guard.verdict import AGREES, NOT_RUN, unless, unsupported
-from yolo11_fast.integration.criterion.branch import DECODE_PART, LOSS_PART, BranchSwap, ListSwap
+from yolo11_fast.guard.verdict import Verdict, agrees, attempt, unless, unsupported
+from yolo11_fast.integration.criterion import assigner
+from yolo11_fast.integration.criterion.assigner import AssignerSwap, assigners_in
+from yolo11_fast.integration.criterion.branch import PART, BranchSwap, DictSwap
+from yolo11_fast.integration.criterion.callers import BRANCHES, CLASSIFICATION, ENTRY, PAIR, WEIGHTS
 from yolo11_fast.integration.criterion.capture import Capture
-from yolo11_fast.integration.criterion.check import tried
-from yolo11_fast.integration.criterion.entry import LOGITS_ENTRY
-from yolo11_fast.integration.criterion.forms import assigners_of, read_settings
-from yolo11_fast.integration.criterion.pair import WEIGHTS, PairSwap, WeightedPairSwap, plain_sum_fault
-from yolo11_fast.integration.criterion.parts import attached, branch_losses, fingerprint, values_of
-from yolo11_fast.integration.notes import forget_notes, note
+from yolo11_fast.integration.criterion.families import Detection
+from yolo11_fast.integration.criterion.pair import WeightedPairSwap
+from yolo11_fast.integration.criterion.parts import branch_losses, known_facts, require
+from yolo11_fast.integration.notes import can_have_notes, forget_notes, note, share_notes
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.swap import obstacle_on, runs_as_stock, swap_out
+from yolo11_fast.integration.swap import StockClass, Swap, obstacle_on, runs_as_stock, swap_in, swap_out
 from yolo11_fast.ops.label_flag import LabelFlag
 
-UNKNOWN = "it is not built like YOLO11's loss"
+Criterion = TypeVar("Criterion")
+UNKNOWN = unsupported("it is not built like YOLO11's loss")
 
 
-def accelerate_criterion(criterion: Any, plan: Plan | None = None) -> Any:
-    """Swap in, in place, what a probe shows to be the same, and note why the rest stays stock."""
-    branches, plan = branch_losses(criterion), plan or Plan()
-    if not branches or not callable(criterion):
-        note(criterion, LOSS_PART, unsupported(UNKNOWN))
-        return criterion
-    for branch in branches.values():
-        BranchSwap.install(branch, decode="decode" not in plan.skip, loss="loss" not in plan.skip)
-        note(branch, LOSS_PART, unless(obstacle := branch.loss_obstacle()) and NOT_RUN)
-        if obstacle:
-            note(branch, DECODE_PART, unless(branch.decode_obstacle()) and NOT_RUN)
-    if not isinstance(criterion, BranchSwap):
-        PairSwap.install(criterion)
-        criterion.gather_notes()
-    vars(criterion)["_fast_plan"] = plan
-    _plain_obstacle(criterion)  # Its probe belongs here, not in the first step.
+class ClassificationSwap(Swap, StockClass):
+    """Replaces nothing: this loss is one call of PyTorch, with no read on the host. A graph needs it known."""
+
+    _fast_plan: Plan
+
+
+def accelerate_criterion(criterion: Criterion, plan: Plan | None = None) -> Criterion:
+    """Fuse, in place, as much of `criterion` as is known code, and return it. `restore_criterion` undoes this."""
+    plan, branches = plan or Plan(), branch_losses(criterion)
+    for name, branch in branches.items():
+        share_notes(branch, criterion)
+        BranchSwap.install(branch, plan, name)
+    if "" not in branches and can_have_notes(criterion):
+        AssignerSwap.install(criterion, plan, assigner.PART)
+        if branches and WeightedPairSwap.matches(criterion):
+            swap_in(criterion, WeightedPairSwap)
+        elif not branches and _classifies(criterion, plan):
+            vars(swap_in(criterion, ClassificationSwap))["_fast_plan"] = plan
+        elif not branches:
+            note(criterion, PART, UNKNOWN)
     return criterion
 
 
 def restore_criterion(criterion: Any) -> None:
-    for owner in (*branch_losses(criterion).values(), criterion):
+    for owner in _pieces(criterion):
         swap_out(owner)
         forget_notes(owner)
 
 
 def takes_levels(criterion: Any) -> bool:
     """Whether the head's logits may come level by level: only known code would see them on their way to ours."""
-    if runs_as_stock() or _plain_obstacle(criterion):
-        return False
-    owners = {criterion, *branch_losses(criterion).values()}
-    return all(isinstance(owner, ListSwap) or criterion._fast_plan.recognise(LOGITS_ENTRY, owner) for owner in owners)
+    return not runs_as_stock() and bool(_whole(criterion))
 
 
 def capture_of(criterion: Any) -> Capture:
-    if obstacle := capture_obstacle(criterion):
-        return Capture(unsupported(obstacle))
-    padding = {"batch_idx": -1, "cls": 0, "bboxes": 0}
-    return Capture(AGREES, capture_key(criterion), padding, lambda batch: {k: batch[k] for k in padding if k in batch})
-
-
-def capture_obstacle(criterion: Any) -> str | None:
-    """Why a CUDA graph cannot replay a call of the criterion, or None."""
-    if reason := _plain_obstacle(criterion):
-        return f"the loss reads values on the host, as {reason}"
-    if runs_as_stock():
-        return "stock's loss was asked for"
-    if isinstance(criterion, WeightedPairSwap) and not criterion.send_weights():
-        return "its branch weights are not plain numbers"
-    devices = [torch.device(branch.device) for branch in branch_losses(criterion).values()]
-    return next(filter(None, map(obstacle_on, devices)), None)
-
-
-def capture_key(criterion: Any) -> Hashable:
-    """All that a graph of a call holds fixed, for a criterion with no `capture_obstacle`."""
-    key: list[Hashable] = [id(criterion), values_of(criterion)]
-    for branch in branch_losses(criterion).values():
-        key += [read_settings(branch, branch._fast_form, assigner) for assigner in assigners_of(branch)]
-        weights = getattr(branch, "class_weights", None)
-        key += [fingerprint(branch), weights is None or weights.data_ptr(), getattr(branch, "aux_loss_ratio", 0)]
-    if not isinstance(criterion, WeightedPairSwap):
-        key += [getattr(criterion, name, None) for name in WEIGHTS]
-    return tuple(key)
+    """Ask before each replay or capture of a call of `criterion`, which may be any object."""
+    if isinstance(criterion, ClassificationSwap):
+        verdict = _classifies(criterion, criterion._fast_plan)
+        return Capture(verdict, None, {}, lambda batch: {name: batch[name] for name in batch.keys() & {"cls"}})
+    verdict = unless("stock's loss was asked for" if runs_as_stock() else None) and _whole(criterion)
+    if verdict:
+        losses: list[Detection] = verdict.facts["losses"]
+        branches = branch_losses(criterion).values()
+        device = torch.device(next(iter(branches)).device)
+        verdict = next((branch._fast_latest for branch in branches if not branch._fast_latest), verdict)
+        verdict = unless(obstacle_on(device)) and verdict
+    if not verdict:
+        if isinstance(criterion, WeightedPairSwap):
+            criterion.forget_weights()
+        return Capture(verdict)
+    weights = criterion.send_weights(device) if isinstance(criterion, WeightedPairSwap) else ()
+    key = id(criterion), *map(id, branches), weights, *(loss.key() for loss in losses)
+    return Capture(agrees(), key, losses[0].padding, losses[0].entries)
 
 
 def raise_label_errors(criterion: Any) -> None:
@@ -97,28 +90,39 @@ def poll_label_errors(criterion: Any) -> None:
         flag.poll()
 
 
+def _pieces(criterion: Any) -> list[Any]:
+    """All that may have been swapped."""
+    owners = [criterion, *(branch for branch in branch_losses(criterion).values() if branch is not criterion)]
+    return [*owners, *(one for owner in owners for one in assigners_in(owner))]
+
+
 def _flags(criterion: Any) -> Iterator[LabelFlag]:
-    return filter(None, (vars(branch).get("_fast_local_flag") for branch in branch_losses(criterion).values()))
+    return filter(None, (getattr(piece, "__dict__", {}).get("_fast_local_flag") for piece in _pieces(criterion)))
 
 
-def _whole_obstacle(criterion: Any) -> str | None:
-    """Why the fused loss is not all of every branch's loss, or None."""
-    if not isinstance(criterion, BranchSwap | PairSwap):
-        return UNKNOWN
-    for branch in branch_losses(criterion).values():
-        if not isinstance(branch, BranchSwap):
-            return "a branch's loss was replaced"
-        if reason := branch.loss_obstacle():
-            return reason
-        if not branch.is_whole():
-            return "it has terms of its own"
-    return attached(criterion) if isinstance(criterion, PairSwap) else None
+def _classifies(criterion: Any, plan: Plan) -> Verdict:
+    return attempt(lambda: agrees(**known_facts(plan, CLASSIFICATION, criterion)))
 
 
-def _plain_obstacle(criterion: Any) -> str | None:
-    """Why a call is more than a weighted sum of fused losses, or None."""
-    if reason := _whole_obstacle(criterion):
-        return reason
-    if "_fast_plain" not in vars(criterion):
-        vars(criterion)["_fast_plain"] = not tried(lambda: plain_sum_fault(criterion))
-    return None if criterion._fast_plain else "it does more than add up its branches"
+def _whole(criterion: Any) -> Verdict:
+    """Whether a call is no more than a weighted sum of fused losses. Those are the fact "losses"."""
+
+    def read() -> Verdict:
+        branches, losses = branch_losses(criterion), []
+        if not branches:
+            return UNKNOWN
+        for branch in branches.values():
+            require(isinstance(branch, BranchSwap), "it has not been accelerated")
+            (form := branch.fused_form()).require()
+            losses.append(form.facts["loss"])
+            if isinstance(branch, DictSwap):
+                known_facts(branch._fast_plan, ENTRY, branch)
+        if "" not in branches:
+            reads = known_facts(branch._fast_plan, PAIR, criterion)["reads"]
+            require(sorted(branches) == list(BRANCHES), "it holds other losses than the usual two")
+            require(len({(loss.op, *loss.padding) for loss in losses}) == 1, "its branches read different labels")
+            are_plain = all(isinstance(getattr(criterion, name), int | float) for name in reads & {*WEIGHTS})
+            require(are_plain, "its branch weights are not plain numbers")
+        return agrees(losses=losses)
+
+    return attempt(read)

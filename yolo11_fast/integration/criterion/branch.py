@@ -1,175 +1,166 @@
-"""The swap of the loss of one pair of box and class branches."""
+"""The swap of the loss of one pair of box and class branches.
+
+The widest known piece is fused: the whole loss, or else its three detection terms, or else its assigner and its decode.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from yolo11_fast.guard.verdict import NOT_RUN, ran, unless, unsupported
-from yolo11_fast.integration.criterion import first_batch
-from yolo11_fast.integration.criterion.check import probe_decode, probe_loss
-from yolo11_fast.integration.criterion.forms import (
-    CALL,
-    LOSS,
-    TERMS,
-    Batch,
-    Form,
-    assigners_of,
-    fused_decode,
-    fused_loss,
-    read_logits,
-    read_settings,
-    with_rows,
+from yolo11_fast.guard.verdict import (
+    AGREES,
+    NOT_RUN,
+    Checks,
+    Declined,
+    Kind,
+    Verdict,
+    agrees,
+    attempt,
+    ran,
+    unless,
+    unsupported,
 )
-from yolo11_fast.integration.criterion.parts import attached, fingerprint
-from yolo11_fast.integration.modules.logits import concatenated
+from yolo11_fast.integration.criterion import assigner, decode
+from yolo11_fast.integration.criterion.assigner import AssignerSwap, assigners_in
+from yolo11_fast.integration.criterion.capture import Batch, on_device, watch_in_graph
+from yolo11_fast.integration.criterion.check import kernels_agree, like_the_first_images
+from yolo11_fast.integration.criterion.families import Detection
+from yolo11_fast.integration.criterion.families.detection import Outputs
+from yolo11_fast.integration.criterion.known import CALL, LOSS, TERMS, fused_result, read_loss, whole_method
+from yolo11_fast.integration.criterion.samples import IMAGES, sample_labels
+from yolo11_fast.integration.modules.logits import as_stock_output
 from yolo11_fast.integration.notes import note, notes_of
+from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import StockClass, Swap, runs_as_stock, swap_in, swaps_take
 from yolo11_fast.ops import dispatch
-from yolo11_fast.ops.detection_loss import check_settings
 from yolo11_fast.ops.label_flag import LabelFlag
 
-LOSS_PART, DECODE_PART = "loss", "decode in the loss"
-SKIPPED = "it was skipped"
-# A probe costs as much as many steps, so a criterion that is edited this often is left to itself.
-MAX_PROBES = 10
-
-
-@dataclass
-class Standing:
-    """What is known of one swap of one criterion: that of its loss, or of its decode."""
-
-    refusal: str | None = None  # It lasts.
-    probed: tuple | None = None  # The criterion as it was then.
-    probes: int = 0
-    checked: set[tuple[torch.device, torch.dtype]] = field(default_factory=set)
-
-    def is_stale(self, current: tuple) -> bool:
-        """Whether the criterion needs another probe, which then counts as made."""
-        if self.refusal or current == self.probed:
-            return False
-        self.probed, self.probes = current, self.probes + 1
-        self.checked.clear()
-        if self.probes > MAX_PROBES:
-            self.refusal = "its attributes keep changing"
-        return not self.refusal
-
-    def passes(self, logits: Tensor, check: Callable[[], str | None]) -> bool:
-        """Run `check` if logits like these have not had one."""
-        kind = logits.device, logits.dtype
-        if kind not in self.checked and len(logits) and not dispatch.is_capturing(logits.device):
-            self.refusal = check()
-            self.checked.add(kind)
-        return not self.refusal
+PART, TERMS_PART = "loss", "box and class terms in the loss"
 
 
 class BranchSwap(Swap, StockClass):
-    _fast_form: Form | None
+    _fast_plan: Plan
+    _fast_checks: Checks
+    _fast_branch: str  # Its name within the criterion that holds it, if any.
+    _fast_latest: Verdict  # Whether the arguments and the kernels of the latest call were fit for the whole loss.
     _fast_local_flag: LabelFlag | None = None
 
     @staticmethod
-    def install(criterion: Any, *, decode: bool, loss: bool) -> None:
-        if not (isinstance(criterion, BranchSwap) and criterion._fast_wanted == (decode, loss)):
-            swap_in(criterion, DictSwap if hasattr(criterion, TERMS) else ListSwap)
-            vars(criterion).update(
-                _fast_wanted=(decode, loss),
-                _fast_form=None,
-                _fast_loss=Standing(None if loss else SKIPPED),
-                _fast_decode=Standing(None if decode else SKIPPED),
-            )
+    def install(criterion: Any, plan: Plan, branch: str) -> None:
+        if vars(criterion).get("_fast_plan") is not plan:
+            swap_in(criterion, DictSwap if whole_method(criterion) == LOSS else ListSwap)
+            vars(criterion).update(_fast_plan=plan, _fast_checks=Checks(), _fast_branch=branch, _fast_latest=AGREES)
+        criterion._note(PART, (verdict := criterion.fused_form()) and NOT_RUN)
+        if not verdict:
+            criterion._swap_assigners()
 
-    def loss_obstacle(self) -> str | None:
-        """Why the loss runs stock as things stand, or None."""
-        verdict = self._fast_loss
-        if reason := verdict.refusal or attached(self):
-            return reason
-        if verdict.is_stale(fingerprint(self)):
-            self._fast_form, verdict.refusal = probe_loss(self)
-        if verdict.refusal or self._fast_form is None:
-            return verdict.refusal
-        try:
-            for assigner in assigners_of(self):
-                check_settings(read_settings(self, self._fast_form, assigner))
-        except ValueError as error:
-            return f"its settings are beyond the fused loss ({error})"
-        return None
+    def _named(self, part: str) -> str:
+        return f"{part}: {self._fast_branch}" if self._fast_branch else part
 
-    def decode_obstacle(self) -> str | None:
-        verdict, bins = self._fast_decode, getattr(self, "proj", None)
-        if "bbox_decode" in self.__dict__ or getattr(bins, "requires_grad", False):
-            return "its decode is replaced or learnt"
-        if verdict.is_stale((id(self.stock_class.bbox_decode), id(bins), getattr(self, "use_dfl", None))):
-            verdict.refusal = probe_decode(self)
-        return verdict.refusal
+    def _note(self, part: str, verdict: Verdict) -> None:
+        """It warns if an edit during the run ends what was running."""
+        part = self._named(part)
+        note(self, part, verdict, loud=notes_of(self).get(part, verdict).kind is not Kind.UNSUPPORTED)
 
-    def is_whole(self) -> bool:
-        """Whether the probe found no term but the fused three."""
-        return self._fast_form is not None and self._fast_form.method != TERMS
+    def _swap_assigners(self) -> None:
+        if not all(isinstance(one, AssignerSwap) and notes_of(one) for one in assigners_in(self)):
+            AssignerSwap.install(self, self._fast_plan, self._named(assigner.PART))
+
+    def fused_form(self, method: str | None = None) -> Verdict:
+        """Whether `method`, by default the whole loss, has one as things stand. It is the fact "loss"."""
+        plan, method = self._fast_plan, method or whole_method(self)
+        return plan.wants("loss") and attempt(lambda: agrees(loss=read_loss(self, method, plan)))
+
+    def _call(self, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if len(args) == 2 and not kwargs:
+            result, args = self._fused(method, *args)
+            if result is not None:
+                return result
+        return getattr(super(), method)(*map(as_stock_output, args), **kwargs)
 
     @torch.compiler.disable  # There is nothing left to fuse.
-    def _fused_loss(self, method: str, preds: Any, batch: Batch) -> Any:
-        """What `method` returns, or None if stock must run."""
-        if runs_as_stock() or (method == LOSS and not self.is_whole()):
-            return None
-        before = self._fast_form
-        obstacle, form = self.loss_obstacle(), self._fast_form
-        if obstacle or form is None or (method == LOSS and not self.is_whole()):
-            note(self, LOSS_PART, unless(obstacle) and notes_of(self).get(LOSS_PART, NOT_RUN), loud=before is not None)
-            return None
-        if (branches := read_logits(self, form, preds)) is None:
-            note(self, LOSS_PART, unsupported("it was given logits in a form that the probe has not seen"))
-            return None
-        if not swaps_take(logits := branches[0].tensors[0]):
-            note(self, LOSS_PART, unless(dispatch.obstacle(logits)) and NOT_RUN)
-            return None
-        passes = self._fast_loss.passes(logits, lambda: first_batch.check_loss(self, form, preds, branches[0], batch))
-        if not passes:
-            note(self, LOSS_PART, unless(self._fast_loss.refusal), loud=True)
-            return None
-        result, label_errors = fused_loss(self, form, method, branches, batch)
-        note(self, LOSS_PART, ran("detection_loss"))
-        flag = self._fast_local_flag = LabelFlag.noting(self._fast_local_flag, label_errors)
-        flag.poll()
-        return result
+    def _fused(self, method: str, preds: Any, batch: Batch) -> tuple[Any, tuple]:
+        """What `method` returns; or else None, and the arguments for stock's."""
+        part, result = TERMS_PART if method == TERMS else PART, None
+        if form := self.fused_form(method):
+            loss: Detection = form.facts["loss"]
+            try:
+                result, verdict = (None, None) if runs_as_stock() else self._run(loss, method, preds, batch)
+            except Declined as declined:
+                verdict = declined.verdict
+            if verdict is not None and method != TERMS:
+                self._fast_latest = verdict if result is None else AGREES
+            if result is None and method != TERMS and dispatch.is_on(dispatch.Mode.GRAPHED):
+                batch = _without_padding(batch, loss)
+        else:
+            verdict = None if runs_as_stock() else form
+        if verdict is not None:
+            # Why the terms are not fused is said of the whole loss.
+            if method != TERMS or result is not None or self._named(part) in notes_of(self):
+                self._note(part, verdict)
+            if result is None:
+                self._swap_assigners()
+        return result, (preds, batch)
 
-    def _loss(self, method: str, preds: Any, batch: Batch) -> Any:
-        if (result := self._fused_loss(method, preds, batch)) is not None:
-            return result
-        if method != TERMS and self.is_whole():  # Only then may there be padding, which stock cannot take.
-            batch = with_rows(batch, batch["batch_idx"].reshape(-1) != -1)
-        return getattr(super(), method)(concatenated(preds), batch)
+    def _run(self, loss: Detection, method: str, preds: Any, batch: Batch) -> tuple[Any, Verdict]:
+        try:
+            outputs = loss.read_outputs(preds, by_name=method != CALL)
+            if not swaps_take(like := outputs.branches[0].tensors[0]):
+                return None, unless(dispatch.obstacle(like)) and NOT_RUN
+            labels = on_device(loss.entries(batch), like.device)
+            self._check_kernels(loss, outputs, labels).require()
+            result, label_errors = fused_result(loss, method, outputs, labels)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:  # Stock may take more, or says why not.
+            return None, unsupported(f"its arguments are not what stock's head and loader give ({error})")
+        watch_in_graph(lambda: (form := self.fused_form(method)) and form.facts["loss"].key())
+        self._fast_local_flag = LabelFlag.noting(self._fast_local_flag, label_errors)
+        self._fast_local_flag.poll()
+        return result, ran(loss.op)
 
-    @torch.compiler.disable
-    def _fused_decode(self, anchors: Tensor, *inputs: Tensor) -> Tensor | None:
-        if not (inputs and swaps_take(inputs[0])) or self.decode_obstacle():
-            return None
-        passes = self._fast_decode.passes(inputs[0], lambda: first_batch.check_decode(self, anchors, inputs))
-        boxes = fused_decode(self, anchors, *inputs) if passes else None
-        note(self, DECODE_PART, unless(self._fast_decode.refusal) and ran("dfl_decode"), loud=not passes)
-        return boxes
+    def _check_kernels(self, loss: Detection, outputs: Outputs, labels: Batch) -> Verdict:
+        like = outputs.branches[0].tensors[0]
+
+        def trial(seed: int) -> tuple[Callable[[Any], Any], Any]:
+            images = min(IMAGES, len(like))
+            sample = loss.sample_batch(self, sample_labels(loss.classes, images), images, labels)
+            batch = {name: sample[name].to(real) if isinstance(real, Tensor) else real for name, real in labels.items()}
+            inputs = tree_map_only(Tensor, lambda tensor: like_the_first_images(tensor, seed), outputs)
+            return lambda inputs: loss.loss(inputs, batch).terms, inputs
+
+        dtypes = [leaf.dtype for leaf in tree_leaves(labels) if isinstance(leaf, Tensor)]
+        variant = loss.settings.second_top_k, loss.class_weights, loss.weight, loss.pos_weight
+        key = loss.op, outputs.branches[0].packing, len(outputs.branches), *dtypes, *(one is None for one in variant)
+        return kernels_agree(self._fast_checks, (*key, *loss.padding), like, trial)
 
     def bbox_decode(self, *args: Any, **kwargs: Any) -> Tensor:
         # The compiler fuses stock's decode with what follows it.
-        boxes = None if kwargs or torch.compiler.is_compiling() else self._fused_decode(*args)
-        return super().bbox_decode(*args, **kwargs) if boxes is None else boxes
+        is_plain = len(args) > 1 and not (kwargs or torch.compiler.is_compiling()) and swaps_take(args[1])
+        if is_plain and args[1].shape[2:] == (4 * self.reg_max,):
+            verdict = decode.decode_verdict(self, self._fast_plan) and decode.check_decode(self._fast_checks, args[1])
+            boxes = decode.fused_decode(self, *args) if verdict else None
+            note(self, self._named(decode.PART), verdict and ran("dfl_decode"))
+            if boxes is not None:
+                return boxes
+        return super().bbox_decode(*args, **kwargs)
+
+
+def _without_padding(batch: Batch, loss: Detection) -> Batch:
+    """A graph pads the labels for the fused loss, and stock's cannot take that."""
+    real = batch["batch_idx"].reshape(-1) != -1
+    return batch | {name: batch[name][real.to(batch[name].device)] for name in loss.padding}
 
 
 class DictSwap(BranchSwap):
-    def loss(self, preds: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs:
-            return super().loss(concatenated(preds), batch, *args, **kwargs)
-        return self._loss(LOSS, preds, batch)
+    def loss(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(LOSS, args, kwargs)
 
-    def get_assigned_targets_and_loss(self, preds: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs:
-            return super().get_assigned_targets_and_loss(concatenated(preds), batch, *args, **kwargs)
-        return self._loss(TERMS, preds, batch)
+    def get_assigned_targets_and_loss(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(TERMS, args, kwargs)
 
 
 class ListSwap(BranchSwap):
-    def __call__(self, preds: Any, batch: Batch, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs:
-            return super().__call__(concatenated(preds), batch, *args, **kwargs)
-        return self._loss(CALL, preds, batch)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(CALL, args, kwargs)

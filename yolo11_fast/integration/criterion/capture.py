@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from yolo11_fast.guard.verdict import Verdict
+from yolo11_fast.guard.watch import Watch
+from yolo11_fast.ops import dispatch
 
 Batch = dict[str, Any]
 
@@ -21,7 +23,33 @@ class Capture:
 
     def labels(self, batch: Batch, device: torch.device) -> Batch:
         """The entries of `batch` that the criterion reads, on `device`."""
-        return {
-            name: value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value
-            for name, value in self.entries(batch).items()
-        }
+        return on_device(self.entries(batch), device)
+
+
+def on_device(entries: Batch, device: torch.device) -> Batch:
+    """Ultralytics 8.3 leaves the labels on the host."""
+    return {
+        name: value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value
+        for name, value in entries.items()
+    }
+
+
+@dataclass
+class _Live:
+    read: Callable[[], object]
+
+    @property
+    def settings_of_the_loss(self) -> str:
+        return repr(self.read())
+
+
+def watch_in_graph(read: Callable[[], object]) -> None:
+    """Have a graph that is being prepared notice when `read` gives something else.
+
+    A graph does not look into our code, but it takes over each watch that is consulted. This covers a `CapturedStep`
+    around a user's own function, which knows nothing of the criterion inside.
+    """
+    if dispatch.is_on(dispatch.Mode.GRAPHED):
+        watch = Watch()
+        watch.attribute(_Live(read), "settings_of_the_loss")
+        watch.change()

@@ -1,101 +1,128 @@
-"""What a criterion is made of: how to notice that it has changed, and how to copy it for a trial."""
+"""What a criterion is made of, and whether one of its parts is known code with known settings."""
 
+import ast
 import copy
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from yolo11_fast.guard.isolate import replicate
-from yolo11_fast.integration.swap import OURS, swap_out
+from yolo11_fast.guard.isolate import CPU, replicate
+from yolo11_fast.guard.recognise import Reading, Role
+from yolo11_fast.guard.verdict import Declined, unsupported
+from yolo11_fast.guard.watch import MISSING
+from yolo11_fast.integration.plan import Plan
+from yolo11_fast.integration.swap import swap_out
 from yolo11_fast.wiring.attachments import attachment
 
-_PLAIN = (bool, int, float, str, type(None))
-# Settings that each call reads afresh, and what stock itself writes as it runs.
-_FREE = frozenset({"aux_loss_ratio", "hyp", "o2m", "o2o", "updates", "nc", "no", *vars(nn.Module())})
-_FREE_IN_ASSIGNER = _FREE | {"topk", "topk2", "alpha", "beta", "stride_val", "num_classes", "bs", "n_max_boxes"}
+TABLE = Path(__file__).with_name("known.json")
+Facts = Mapping[str, Any]
+
+
+def members(owner: Any) -> dict[str, Any]:
+    return {**getattr(owner, "__dict__", {}), **(owner._modules if isinstance(owner, nn.Module) else {})}
 
 
 def is_branch_loss(criterion: Any) -> bool:
     """Whether it looks like the loss of one pair of box and class branches."""
-    return all(hasattr(criterion, name) for name in ("assigner", "bbox_loss", "bbox_decode", "stride", "reg_max"))
-
-
-def attributes(owner: Any) -> dict[str, Any]:
-    free = _FREE_IN_ASSIGNER if hasattr(type(owner), "select_topk_candidates") else _FREE
-    own = {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in free}
-    return own | owner._modules | owner._buffers | owner._parameters if isinstance(owner, nn.Module) else own
+    return hasattr(type(criterion), "bbox_decode") and hasattr(criterion, "assigner")
 
 
 def branch_losses(criterion: Any) -> dict[str, Any]:
     """Itself, or by name those that it holds, as an end-to-end pair does."""
     if is_branch_loss(criterion):
         return {"": criterion}
-    return {name: part for name, part in attributes(criterion).items() if is_branch_loss(part)}
+    return {name: part for name, part in members(criterion).items() if is_branch_loss(part)}
 
 
-def _parts(criterion: Any) -> Iterator[tuple[str, Any]]:
-    yield "criterion", criterion
-    for name in ("assigner", "assigner_aux", "bbox_loss", "bce"):
-        if (part := getattr(criterion, name, None)) is not None:
-            yield name, part
-    if (dfl_loss := getattr(getattr(criterion, "bbox_loss", None), "dfl_loss", None)) is not None:
-        yield "dfl_loss", dfl_loss
+def part_at(owner: Any, path: str) -> Any:
+    """As `owner.bbox_loss.dfl_loss` for "bbox_loss.dfl_loss", or MISSING."""
+    return reduce(lambda holder, name: getattr(holder, name, MISSING), path.split("."), owner)
 
 
-def values_of(owner: Any) -> tuple:
-    """Its attributes: numbers by value, the others by identity. Of class weights, only that there are some."""
-    return tuple([
-        (name, value if isinstance(value, _PLAIN) else name == "class_weights" or id(value))
-        for name, value in attributes(owner).items()
-        if not name.startswith(OURS)
-    ])  # fmt: skip
+def require(condition: object, obstacle: str) -> None:
+    if not condition:
+        raise Declined(unsupported(obstacle))
 
 
-def fingerprint(criterion: Any) -> tuple:
-    """Differs once a part, a method, an unknown setting or the IoU function has been replaced."""
-    return tuple([
-        (
-            values_of(part),
-            tuple(map(id, vars(part.__class__).values())),
-            id(getattr(sys.modules.get(part.__module__), "bbox_iou", None)),
-        )
-        for _, part in _parts(criterion)
-    ])  # fmt: skip
+def require_bare(name: str, part: Any) -> None:
+    """The fused loss calls none of the criterion's modules, so it would skip their hooks."""
+    found = attachment(part) if isinstance(part, nn.Module) else None
+    require(not found, f"its {name} has {found}")
 
 
-def attached(criterion: Any) -> str | None:
-    """What a user has attached that the fused loss would skip, or None."""
-    for name, part in _parts(criterion):
-        if isinstance(part, nn.Module) and (found := attachment(part)):
-            return f"its {name} has {found}"
-        for key, value in attributes(part).items():
-            if callable(value) and hasattr(part.__class__, key):
-                return f"its {name} has a replaced {key}"
-            if getattr(value, "requires_grad", False):
-                return f"its {name} learns its {key}"
-    return None
+def known_facts(plan: Plan, role: Role, owner: Any) -> Facts:
+    """What the table says of the code of `owner`. Raises `Declined` if it is unknown, or if a switch has been moved."""
+    (verdict := plan.recognise(role, owner)).require()
+    for path, tested in verdict.facts.get("switches", {}).items():
+        if _setting(owner, path) != tested:
+            cause = f"{type(owner).__name__}.{path} is set to something that the fused form does not have"
+            raise Declined(unsupported(cause))
+    return verdict.facts
 
 
-def replica_of(criterion: Any, device: torch.device) -> Any:
-    """A stock copy on `device`, which can be run without the criterion noticing."""
+def read_code(role: Role, owner: Any, honoured: Iterable[str]) -> dict[str, Any]:
+    """For a probe: what the code names on `self`, and the present value of all that the fused form would not read.
+
+    Those are its switches, such as a fork's choice of IoU. The code counts as known only while they stay as tested.
+    """
+    reading = Reading(role, Reading.holder_of(owner))
+    nodes = [node for function in reading.functions.values() for node in ast.walk(function.source.node)]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    options = {f"hyp.{node.attr}" for node in attributes if getattr(node.value, "attr", None) == "hyp"}
+    switches = (reading.attributes | options) - reading.methods - {*honoured, *role.honours}
+    return {
+        "reads": frozenset(reading.attributes),
+        "mentions": {node.attr for node in attributes},
+        "switches": {path: _setting(owner, path) for path in sorted(switches)},
+    }
+
+
+def _setting(owner: Any, path: str) -> Any:
+    """In the form in which a table holds it."""
+    value = part_at(owner, path)
+    if value is MISSING or value is None or isinstance(value, bool | int | float | str):
+        return None if value is MISSING else value
+    return repr(value) if isinstance(value, dict | list | tuple) else f"a {type(value).__name__}"
+
+
+def replica_of(criterion: Any) -> Any:
+    """A stock copy on the CPU, which can be changed and run without the criterion noticing."""
 
     def copied(name: str, value: Any) -> Any:
-        if is_branch_loss(value):
-            return replica_of(value, device)
         if isinstance(value, nn.Module):
-            return replicate(value, device=device)
+            replica = replicate(value, device=CPU)
+            swap_out(replica)
+            return replica
         if isinstance(value, Tensor):
-            return value.detach().to(device, copy=True)
+            return value.detach().to(CPU, copy=True)
         if name == "_modules":
             return {key: copied(key, child) for key, child in value.items()}
         if name == "hyp" or isinstance(value, list | dict | set):
             return copy.copy(value)
-        return device if name == "device" else value
+        return CPU if name == "device" else value
 
     replica = copy.copy(criterion)
     swap_out(replica)
     vars(replica).update({name: copied(name, value) for name, value in vars(replica).items()})
     return replica
+
+
+def values_of(criterion: Any, name: str) -> tuple[float, ...]:
+    """The numbers in an attribute. Reading a tensor waits for its device, so that is done only when it has changed."""
+    held = getattr(criterion, name)
+    if not isinstance(held, Tensor):
+        return tuple(map(float, held))
+    cache = vars(criterion).setdefault("_fast_local_values", {})
+    mark = held.data_ptr(), held.is_inference() or held._version
+    if name not in cache or cache[name][0] is not held or cache[name][1] != mark:
+        cache[name] = held, mark, tuple(map(float, held.tolist()))
+    return cache[name][2]
+
+
+def has_plain_bins(criterion: Any) -> bool:
+    """Whether a distance is the expected index of its bin."""
+    is_fixed = not getattr(criterion.proj, "requires_grad", False)
+    return is_fixed and values_of(criterion, "proj") == tuple(range(criterion.reg_max))

@@ -4,7 +4,9 @@ This form only ever passes from here to code of ours. Users' code gets stock's.
 """
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,44 +21,72 @@ from yolo11_fast.integration.modules.check import randomised
 from yolo11_fast.integration.modules.head import HeadSwap, named_leaves, probe_features, stock_head
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import swap_out, swaps_take
-from yolo11_fast.nn.layers import head_logits
+from yolo11_fast.nn.layers import head_branch, head_logits
 from yolo11_fast.reference.head import Logits
 from yolo11_fast.wiring.attachments import attachment
 from yolo11_fast.wiring.inbox import exposed
+from yolo11_fast.wiring.slots import run
 
 PAIRS = {"one2many": ("cv2", "cv3"), "one2one": ("one2one_cv2", "one2one_cv3")}
+# What the branch `cv4` gives, under the name that a criterion knows it by, in a head that has this attribute.
+_THIRD_OUTPUTS = {"cv5": "auxiliary", "proto": "mask_coefficient", "kpt_shape": "kpts", "ne": "angle"}
+
+
+@dataclass(frozen=True)
+class ByLevel:
+    branches: list[Logits]  # The main one, and perhaps an auxiliary one.
+    extras: dict[str, Any]  # The levels of a third output, with angles as logits, and any prototypes.
+    features: list[Tensor]
+    by_name: bool  # Whether stock's head gives a dict, or a list of maps.
+
+    def as_stock(self) -> Any:
+        extras = {
+            name: levels if isinstance(levels, Tensor) else torch.cat([level.flatten(2) for level in levels], 2)
+            for name, levels in self.extras.items()
+        }
+        if "angle" in extras:
+            extras["angle"] = (extras["angle"].sigmoid() - 0.25) * math.pi
+        if self.by_name:
+            return self.branches[0].concatenated() | {"feats": exposed(self.features)} | extras
+        maps = [torch.cat(pair, 1) for logits in self.branches for pair in zip(*logits, strict=True)]
+        return (maps, *extras.values()) if extras else maps
+
+
+def as_stock_output(preds: Any) -> Any:
+    return preds.as_stock() if isinstance(preds, ByLevel) else preds
 
 
 def logits_by_level(plan: Plan, head: Any, features: Any, wanted: Sequence[str]) -> Any:
     """What `head(features)` gives in training, but by level; or None. `wanted` names the criterion's branches."""
     if not (head.training and HeadSwap.matches(head) and not attachment(head)):
         return None
-    if not (known := plan.recognise(TRAINING_HEAD, head)) or len(features) != head.nl or not swaps_take(features[0]):
+    if not (known := plan.recognise(TRAINING_HEAD, head)):
         return None
+    third = known.facts["third"]
     has_both = all(head._modules.get(branch) is not None for branch in PAIRS["one2one"])
+    if len(features) != head.nl * (1 + (third == "auxiliary")) or not swaps_take(features[0]) or (has_both and third):
+        return None
     if sorted(wanted) != (list(PAIRS) if has_both else [""]):
         return None
-    return _by_level(head, features, has_both, known.facts["by_name"])
+    return _by_level(head, features, has_both, known.facts["by_name"], third)
 
 
-def _by_level(head: Any, features: list[Tensor], has_both: bool, by_name: bool) -> Any:
-    def pair(name: str, features: list[Tensor]) -> Any:
-        box_branch, class_branch = (head._modules[branch] for branch in PAIRS[name])
-        logits = head_logits(box_branch, class_branch, features)
-        return logits._asdict() | {"feats": features} if by_name else list(zip(*logits, strict=True))
+def _by_level(head: Any, features: list[Tensor], has_both: bool, by_name: bool, third: str | None) -> Any:
+    def pair(names: tuple[str, str], features: list[Tensor]) -> Logits:
+        return head_logits(head._modules[names[0]], head._modules[names[1]], features)
 
-    main = pair("one2many", features)
-    return {"one2many": main, "one2one": pair("one2one", [level.detach() for level in features])} if has_both else main
-
-
-def concatenated(preds: Any) -> Any:
-    """Stock's structure, from that or from logits by level."""
-    if isinstance(preds, dict) and isinstance(preds.get("boxes"), tuple):
-        exposed(preds["feats"])
-        return preds | Logits(preds["boxes"], preds["scores"]).concatenated()
-    if isinstance(preds, list) and preds and isinstance(preds[0], tuple):
-        return [torch.cat(pair, 1) for pair in preds]
-    return preds
+    branches = [pair(PAIRS["one2many"], features[: head.nl])]
+    extras: dict[str, Any] = {}
+    if third == "auxiliary":
+        branches.append(pair(("cv4", "cv5"), features[head.nl :]))
+    elif third:
+        extras[third] = [head_branch(layers, level) for layers, level in zip(head.cv4, features, strict=True)]
+        extras |= {"proto": exposed(run(head.proto, features[0]))} if third == "mask_coefficient" else {}
+    main = ByLevel(branches, extras, features, by_name)
+    if not has_both:
+        return main
+    detached = [level.detach() for level in features]
+    return {"one2many": main, "one2one": ByLevel([pair(PAIRS["one2one"], detached)], {}, detached, by_name)}
 
 
 def _probe(original: Any) -> Verdict:
@@ -71,20 +101,22 @@ def _probe(original: Any) -> Verdict:
         gradients = torch.autograd.grad(leaves, features, [noise_like(leaf) for leaf in leaves])
         return seen | {f"gradient of input {index}": gradient for index, gradient in enumerate(gradients)}
 
-    for has_both in (False, True)[hasattr(head, "one2one_cv2") :]:
+    third = next((name for attribute, name in _THIRD_OUTPUTS.items() if hasattr(head, attribute)), None)
+    for has_both in (False,) if third else (False, True)[hasattr(head, "one2one_cv2") :]:
         if has_both:
             head.one2one_cv2, head.one2one_cv3 = copy.deepcopy((head.cv2, head.cv3))
             vars(head).update(end2end=True, _end2end=True)
         expected = randomised(head)(list(features))
         by_name = isinstance(expected["one2many"] if has_both else expected, dict)
-        ours = _by_level(head, features, has_both, by_name)
-        ours = {name: concatenated(pair) for name, pair in ours.items()} if has_both else concatenated(ours)
+        ours = _by_level(head, features, has_both, by_name, third)
+        ours = {name: pair.as_stock() for name, pair in ours.items()} if has_both else ours.as_stock()
         compare.close(observed(ours), observed(expected), compare.SAME_FORMULA).require()
-    return agrees(by_name=by_name)
+    return agrees(by_name=by_name, third=third)
 
 
 def _examples(networks: Sequence[nn.Module]) -> Iterator[nn.Module]:
-    return (module for owner in (stock_head(), *networks) for module in owner.modules() if HeadSwap.matches(module))
+    heads = map(stock_head, ("Detect", "Segment", "Pose", "OBB"))
+    return (module for owner in (*heads, *networks) for module in owner.modules() if HeadSwap.matches(module))
 
 
 TRAINING_HEAD = Role(
@@ -94,5 +126,5 @@ TRAINING_HEAD = Role(
     methods=("forward", "__call__"),
     probe=_probe,
     examples=_examples,
-    honours=("_inference", "postprocess", "end2end"),
+    honours=("_inference", "postprocess", "end2end", "kpts_decode"),
 )

@@ -90,8 +90,11 @@ class ModelStep(CapturedStep):
             return "the batch has no images", "the batch has no images"
         if obstacle := device_obstacle(batch["img"].device):
             return obstacle, obstacle
-        loss_obstacle = criteria.capture_obstacle(model.prepare_criterion())
-        settings = model._fast_plan.kernels, None if loss_obstacle else criteria.capture_key(model.criterion)
+        capture = criteria.capture_of(model.prepare_criterion())
+        loss_obstacle = None if capture.verdict else capture.verdict.cause
+        if capture.verdict and capture.labels(batch, batch["img"].device).keys() != PADDING.keys():
+            loss_obstacle = "its labels are not only boxes"
+        settings = model._fast_plan.kernels, None if loss_obstacle else capture.key
         if settings != self._settings:
             self._settings = settings
             self.release()
