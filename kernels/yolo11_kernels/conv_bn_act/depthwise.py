@@ -56,8 +56,11 @@ def _only_if(condition: tl.tensor, place: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _load_taps(weight: tl.tensor, channel: tl.tensor, has_channel: tl.tensor) -> tl.tuple:
-    first = weight + channel * 9
-    return [tl.load(first + tap, has_channel, other=0.0).to(tl.float32)[None, :] for tap in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
+    first, taps = weight + channel * 9, ()
+    for tap in tl.static_range(9):  # Triton 3.4 has no comprehensions.
+        values = tl.load(first + tap, has_channel, other=0.0).to(tl.float32)
+        taps = taps + (values[None, :],)  # type: ignore[assignment]  # noqa: RUF005
+    return taps
 
 
 @triton.jit(do_not_specialize=(*SIZES, "grouped"))
