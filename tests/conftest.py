@@ -50,6 +50,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rewrite", action="store_true", help="write what is found into docs/supported.md")
+
+
 def pytest_report_header():
     if KERNEL_OBSTACLE:
         return f"no kernel runs: {KERNEL_OBSTACLE}"
