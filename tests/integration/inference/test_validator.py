@@ -247,15 +247,23 @@ def side_by_side(pair, data_for):
     ids=str,
 )
 def test_each_task_records_what_stock_does(task, overrides, kernels, side_by_side):
-    ours, flags = side_by_side(task, before_batch=lambda one: setattr(one, "sigma", np.full(5, 2.0)), **overrides)
+    ours, flags = side_by_side(task, before_batch=lambda one: setattr(one, "sigma", 2.0), **overrides)
     assert all(part.any() and not part.all() for part in flags.values())
     assert all(verdict for part, verdict in notes_of(ours).items() if part != "inference graph"), causes_of(ours)
     assert all(kernel_calls(op) >= 2 for op in ("non_max_suppression", *kernels))
 
 
 @pytest.mark.parametrize("task", ["segment", "pose", "obb"])
-def test_other_tasks_without_any_detection(task, side_by_side):
-    assert notes_of(side_by_side(task, conf=1.0)[0])["matching"]
+def test_other_tasks_with_a_batch_without_labels_and_one_without_detections(task, side_by_side, tmp_path):
+    data = generate_dataset(tmp_path / task, task=task, train=1, val=4, size=64)
+    for labels in sorted(data.parent.glob("labels/val/*"))[:2]:
+        labels.write_text("")
+
+    def before_batch(validator):
+        validator.args.conf = 1.0 if validator.seen else 0.3
+
+    ours, flags = side_by_side(task, data=str(data), rect=False, overlap_mask=False, before_batch=before_batch)
+    assert notes_of(ours)["matching"] and len(flags["tp"]) and not flags["tp"].any()
 
 
 @pytest.mark.both_versions

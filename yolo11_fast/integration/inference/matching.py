@@ -181,7 +181,8 @@ class _Pairs:
         common, fall_back = (*tables, upload(validator.iouv), len(self._parts)), self._facts["fall_back"]
         flags = [ops.match_detections(*common, rotated=self._facts["rotated"], fall_back=fall_back)]
         if self._facts["keypoints"]:
-            points = map(upload, (*map(torch.cat, sides[4:]), torch.as_tensor(validator.sigma)))
+            sigmas = torch.as_tensor(validator.sigma).flatten().expand(sides[4][0].shape[1])
+            points = map(upload, (*map(torch.cat, sides[4:]), sigmas))
             flags.append(ops.match_keypoints(*common, *points, fall_back=fall_back))
         found = torch.stack(flags).cpu().split([rows.stop - rows.start for rows in self._rows], 1)
         for rows, part in zip(self._rows, found, strict=True):

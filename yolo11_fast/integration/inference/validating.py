@@ -86,7 +86,7 @@ def _matching_kernels_verdict(validator: Any, preds: Any, facts: matching.Facts)
     verdict = AGREES
     if matching.makes_masks(preds, facts):
         verdict = _knows_masks(validator) and _masks_kernel_verdict(validator, preds[1][0])
-    variant = (validator.device, len(validator.sigma) if facts["keypoints"] else 0, validator.args.overlap_mask)
+    variant = (validator.device, validator.kpt_shape[0] if facts["keypoints"] else 0, validator.args.overlap_mask)
     key = (MATCHING.part, *variant, *(value for name, value in sorted(facts.items()) if name != "reads"))
     return verdict and check.kernels_pass(key, partial(check.compare_matching, stock_class(validator), facts, *variant))
 
