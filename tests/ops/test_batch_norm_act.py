@@ -17,6 +17,8 @@ from yolo11_fast.reference import batch_norm_act as reference
 from yolo11_fast.verify.case import Case, output_gradient
 from yolo11_fast.verify.cases.batch_norm_act import Layer, channel_slice, channels_last, cropped, nchw
 from yolo11_fast.verify.compare import check_case
+from yolo11_fast.verify.compilation import compile_for
+from yolo11_kernels import batch_norm_act as kernels
 
 LAYOUTS = (channels_last, nchw, channel_slice, cropped)
 
@@ -254,3 +256,17 @@ def test_offsets_past_32_bits(device, strict):
     batch_norm_act(**inputs, out=buffer[:, -8:])
     assert torch.equal(buffer[:, -8:], batch_norm_act(**inputs))
     assert not buffer[:, :8].any()
+
+
+@pytest.mark.gpu  # Triton compiles nothing while it interprets.
+def test_copies_and_pieces_of_the_gradient_move_whole_vectors():
+    """A mask that the compiler cannot see through splits each vector into eight accesses, at a fifth of the speed."""
+
+    def image(channels, side):
+        return torch.empty(2, side, side, channels, dtype=torch.float16).permute(0, 3, 1, 2)
+
+    x, doubled, silu = image(128, 40), image(192, 80)[:, :128], kernels.activation_arguments("silu", 0.0)
+    with compile_for(90) as compiled:
+        saved = kernels.forward(x, kernels.Norm(), None, image(128, 40), silu, batch_statistics=False, copy=doubled)
+        kernels.gradient_sums(x, saved, [(doubled, 0), (image(64, 40), 64)], silu, True, "sums")
+    assert [kernel.narrow_accesses for kernel in compiled] == [0, 0]

@@ -45,6 +45,7 @@ class Compiled:
     shared: int  # Bytes of dynamic shared memory per block.
     tensor_cores: bool
     wide_loads: bool  # Whether any global load is 128 bits wide.
+    narrow_accesses: int  # Global loads and stores of a single 16-bit value.
 
 
 def _describe(kernel: Any) -> Compiled:
@@ -61,6 +62,7 @@ def _describe(kernel: Any) -> Compiled:
         shared=kernel.metadata.shared,
         tensor_cores=bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
         wide_loads=bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)|cp\.async\.c[ag]\S* .*, (0x10|16)\b", ptx)),
+        narrow_accesses=len(re.findall(r"(ld|st)\.global\S*\.b16", ptx)),
     )
 
 

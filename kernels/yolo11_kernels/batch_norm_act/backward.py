@@ -103,11 +103,12 @@ def _add_pieces(
 ) -> tl.tensor:
     total = tl.zeros(exists.shape, tl.float32)
     for index in tl.static_range(len(pieces)):
-        first, end = spans[index][0].to(tl.int32), spans[index][1].to(tl.int32)  # In vectors.
-        is_held = exists & ((channel // VECTOR >= first) & (channel // VECTOR < end))[None, :]
+        # As multiples of VECTOR, so that the compiler sees that a vector is held whole or not at all.
+        first, end = spans[index][0].to(tl.int32) * VECTOR, spans[index][1].to(tl.int32) * VECTOR
+        is_held = exists & ((channel >= first) & (channel < end))[None, :]
         for corner in tl.static_range(4 if DOUBLED and index == 0 else 1):
             place = doubled_position(position, sizes, corner) if DOUBLED and index == 0 else position
-            pointers = locate(pieces[index], strides[index + 2], place, channel - first * VECTOR, sizes, VECTOR)
+            pointers = locate(pieces[index], strides[index + 2], place, channel - first, sizes, VECTOR)
             total += tl.load(pointers, is_held, other=0.0).to(tl.float32)
     return total
 
@@ -146,7 +147,7 @@ def _own_sums(
         else:
             total = _add_pieces(pieces, strides, spans, position, channel, exists, sizes, DOUBLED, VECTOR)
             incoming = total.to(gradient.dtype.element_ty)
-            tl.store(gradient_tile, incoming, exists & (channel // VECTOR >= spans[len(pieces)].to(tl.int32))[None, :])
+            tl.store(gradient_tile, incoming, exists & (channel >= spans[len(pieces)].to(tl.int32) * VECTOR)[None, :])
         slope = through_activation(incoming.to(tl.float32), values * scale + offset, activation, KIND)
         slopes += sum_slabs(slope, UNROLL)
         products += sum_slabs(slope * (values - mean), UNROLL)

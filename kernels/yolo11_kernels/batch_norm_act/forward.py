@@ -177,7 +177,8 @@ def batch_norm_normalize(
         tl.store(saved + 3 * channels + channel, inverse_deviation, owned)
 
     centre, scale, shift = across_tile(mean), across_tile(scale), across_tile(shift)
-    is_copied = (channel < copied_vectors if PLANAR else channel // VECTOR < copied_vectors)[None, :]
+    # Compared with a multiple of VECTOR, so that the compiler sees that a vector is copied whole or not at all.
+    is_copied = (channel < copied_vectors * (1 if PLANAR else VECTOR))[None, :]
     for index in range(own_tile_count(sizes, UNROLL, LANES)):
         position, exists = own_tile(index, fold, sizes, PLANAR, VECTOR, UNROLL, LANES, UNROLL)
         values = tl.load(locate(x, strides[0], position, channel, sizes, VECTOR), exists, other=0.0)
