@@ -71,7 +71,7 @@ def test_whole_run(scenario, kind, variant, metric):
     assert row.metrics.keys() <= METRICS.keys()
     assert row.series["ms"]
     assert bool(dispatch.calls) == (variant != STOCK)
-    assert not dispatch.calls["batch_norm_act", dispatch.KERNEL]
+    assert not dispatch.calls["conv_bn_act", dispatch.KERNEL]
 
 
 @pytest.mark.parametrize("task", ["segment", "pose", "obb", "classify"])

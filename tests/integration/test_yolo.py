@@ -56,7 +56,7 @@ def test_training_through_the_kernels_gives_stocks_losses_and_a_stock_checkpoint
     stock = trained(YOLO(SMALL), data, tmp_path, **options)
     ours = trained(accelerate(accelerate(YOLO(SMALL)), skip=SAME_BATCHES), data, tmp_path, **options)
     torch.testing.assert_close(losses(ours), losses(stock), rtol=2e-3, atol=1e-4)
-    assert all(kernel_calls(op) for op in ("psa_attention", "dfl_decode", "detection_loss", "batch_norm_act"))
+    assert all(kernel_calls(op) for op in ("psa_attention", "dfl_decode", "detection_loss", "conv_bn_act"))
     assert reasons(ours, "attention") == reasons(ours, "decode") == reasons(ours, "loss") == {None}
     assert ("in this Ultralytics" in str(report(ours))) == OLDEST
 

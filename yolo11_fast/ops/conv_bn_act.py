@@ -9,6 +9,7 @@ from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.batch_norm_act import batch_norm_act, bias_act, check_ending, size_pays
 from yolo11_fast.ops.checks import check_count, check_device, check_float
 from yolo11_fast.ops.norm import check_norm, check_per_channel
+from yolo11_fast.reference import batch_norm_act as norm_twins
 from yolo11_fast.reference import conv_bn_act as reference
 from yolo11_fast.reference.batch_norm_act import Activation
 from yolo11_fast.reference.norm import BatchNormState
@@ -91,6 +92,8 @@ def write_conv_block(
     if is_compiling() or (norm is not None and bias is not None):
         # The compiler plans convolutions and memory itself. A bias before a BatchNorm is too rare for a kernel.
         raw = torch.conv2d(x, weight, None if norm is None else bias, stride, weight.shape[2] // 2, 1, groups)
+        if norm is None and dispatch.needs_gradient(raw, bias, residual):  # The compiler fuses this itself.
+            return norm_twins.bias_act(raw, bias, out=place.out, **ending)
         if norm is None:
             return bias_act(raw, bias, out=place.out, **ending)
         return batch_norm_act(raw, norm, out=place.out, **ending)

@@ -4,7 +4,7 @@ The finest level is large, and the rest of the neck is a chain of kernels too sm
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -27,10 +27,16 @@ def forking(main: torch.cuda.Stream, streams: Sequence[torch.cuda.Stream]) -> It
     _forks[main] = streams
     try:
         yield
-    finally:
-        del _forks[main]
-        for stream in streams:
-            main.wait_stream(stream)
+    except BaseException:
+        with suppress(RuntimeError):  # If the capture is broken, the first error names the cause.
+            _join(main)
+        raise
+    _join(main)
+
+
+def _join(main: torch.cuda.Stream) -> None:
+    for stream in _forks.pop(main):
+        main.wait_stream(stream)
 
 
 def _forks_for(x: Any) -> Sequence[torch.cuda.Stream]:

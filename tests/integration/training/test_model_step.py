@@ -54,7 +54,7 @@ def test_replays_the_real_kernels(place):
     with dispatch.switched(dispatch.Mode.CHECKING):  # The blocks' own first-call checks have their tests.
         assert compare_steps(ours, stock, 4, partial(random_batch, size=(32, 32))) == "--++"
     assert causes_of(ours) == {GRAPH: None, LOSS: None}
-    assert all(map(kernel_calls, ("batch_norm_act", "psa_attention", "sppf_pool", "detection_loss")))
+    assert all(map(kernel_calls, ("conv_bn_act", "psa_attention", "sppf_pool", "detection_loss")))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
