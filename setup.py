@@ -4,5 +4,5 @@ from setuptools import find_packages, setup
 setup(
     packages=find_packages(include=["yolo11_fast*"]) + find_packages("kernels"),
     package_dir={"yolo11_kernels": "kernels/yolo11_kernels"},
-    package_data={"": ["known.json"], "yolo11_fast": ["py.typed"], "yolo11_kernels": ["py.typed"]},
+    package_data={"": ["known.json", "tables/*.json"], "yolo11_fast": ["py.typed"], "yolo11_kernels": ["py.typed"]},
 )

@@ -33,6 +33,7 @@ os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache")
 _config = tempfile.TemporaryDirectory(prefix="yolo11-fast-tests-")
 os.environ["YOLO_CONFIG_DIR"] = _config.name
 os.environ["YOLO11_FAST_KNOWN_CODE"] = f"{_config.name}/known.json"
+os.environ["YOLO11_FAST_CALIBRATION"] = f"{_config.name}/calibration"
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 

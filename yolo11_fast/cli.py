@@ -18,6 +18,7 @@ from yolo11_fast.bench.timer import CannotTimeError, is_virtual, kernel_device, 
 from yolo11_fast.bench.worker import JobError, mend_interpreter
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.report import report
+from yolo11_fast.ops.calibration import Table, describe_gpu, own_table_path, read_table
 from yolo11_fast.verify.known_code import add_code
 from yolo11_fast.versions import KERNEL_OBSTACLE, TORCH_OBSTACLE
 
@@ -333,6 +334,43 @@ def converge(
         session = Session(scenario)
     session.run([job for each in scenarios for job in convergence.jobs(each, datasets, seeds)], **pace)
     conclude(session, list(convergence.judge(session.results.rows)))
+
+
+@main.command()
+@words_argument
+@output_option
+@click.option("--minutes", type=click.FloatRange(0, min_open=True), default=5, show_default=True, help="Time limit.")
+@click.option("--table", "table_path", type=click.Path(dir_okay=False, path_type=Path), help="Save to this file.")
+@click.option("--rehearse", is_flag=True, help="Run at a tiny size, and save no choice.")
+def calibrate(
+    words: Sequence[str], output: Path | None, minutes: float, table_path: Path | None, rehearse: bool
+) -> None:
+    """Time the kernels' launch configs on this GPU, and save the fastest for later runs.
+
+    Takes the arguments of your training, such as model=yolo11s.pt data=mine.yaml batch=32 imgsz=640.
+    """
+    if kernel_device().type != "cuda":
+        raise click.ClickException("this needs an NVIDIA GPU, and PyTorch finds none")
+    with clear_errors():
+        from yolo11_fast.bench import calibrate as calibrating
+
+        scenario = open_timed_scenario("calibrate", words, output, rehearse)
+        (scenario.folder / "results.json").unlink(missing_ok=True)
+        session = Session(scenario)
+        gpu, capability = session.worker.call(describe_gpu)
+        path = table_path or own_table_path(gpu)
+        table = read_table(path, capability, gpu) if path.exists() else Table(gpu, capability)
+    jobs = calibrating.jobs(scenario, session.machine, 60 * minutes)
+    succeeded = session.run(jobs, minutes=minutes, together=len(jobs))
+    for note in (note for row in session.results.rows.values() for note in row.notes):
+        session.say(note, "dim")
+    if scenario.rehearsing:
+        session.say(f"This was a rehearsal of {len(calibrating.winners(session.results.rows))} choices. None is saved.")
+    else:
+        table.answers |= calibrating.winners(session.results.rows)
+        table.save(path)
+        session.say(f"{calibrating.outcome(session.results.rows)} Saved to {path}.")
+    raise SystemExit(int(not succeeded))
 
 
 @main.command()

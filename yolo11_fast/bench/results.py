@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from yolo11_fast.bench.timer import kernel_device
+from yolo11_fast.files import write_whole
 
 FORMAT = 1
 STOCK, OURS = "stock", "accelerated"
@@ -69,10 +70,8 @@ class Results:
             raise ValueError(f"cannot add to {self.path}: {error}. Choose another folder with --output.") from None
 
     def save(self, targets: list[dict[str, Any]]) -> None:
-        """Whole or not at all. Of a rehearsal, only what ran and what failed."""
+        """Of a rehearsal, only what ran and what failed is kept."""
         rehearsal = self.header["rehearsal"]
         rows = [key._asdict() | asdict(Row(error=row.error) if rehearsal else row) for key, row in self.rows.items()]
         content = self.header | {"rows": rows, "targets": [] if rehearsal else targets}
-        unfinished = self.path.with_suffix(".partial")
-        unfinished.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-        unfinished.replace(self.path)
+        write_whole(self.path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")

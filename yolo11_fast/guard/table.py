@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from yolo11_fast.files import user_folder, write_whole
 from yolo11_fast.guard.verdict import unsupported, warn
 
 FORMAT = 1  # It covers the way in which fingerprints are taken, too.
@@ -26,8 +27,7 @@ Table = dict[str, Known]  # By the role's name.
 
 
 def user_table_path() -> Path:
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return Path(os.environ.get("YOLO11_FAST_KNOWN_CODE") or folder / "yolo11_fast" / "known.json")
+    return Path(os.environ.get("YOLO11_FAST_KNOWN_CODE") or user_folder() / "known.json")
 
 
 def read_table(path: Path) -> Table:
@@ -51,12 +51,9 @@ def read_table(path: Path) -> Table:
 
 
 def write_table(path: Path, table: Table) -> None:
-    """One entry a line, so that a review shows what was added. A crash leaves the old file whole."""
+    """One entry a line, so that a review shows what was added."""
     text = json.dumps({"format": FORMAT, "roles": {name: asdict(table[name]) for name in sorted(table)}}, indent=1)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f"{path.name}.{os.getpid()}")
-    scratch.write_text(re.sub(r"\n {5,}|\n {4}(?=\])", "", text) + "\n")
-    scratch.replace(path)
+    write_whole(path, re.sub(r"\n {5,}|\n {4}(?=\])", "", text) + "\n")
     known_code.cache_clear()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import psutil
+import torch
 from ultralytics import YOLO
 from ultralytics.cfg import TASKS, get_cfg, merge_equals_args, smart_value
 from ultralytics.data.dataset import ClassificationDataset, YOLODataset
@@ -98,6 +99,12 @@ class _RepeatingLoader:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
+
+
+def forward_once(trainer: Any) -> None:
+    """The network and its loss on the trainer's first batch, from inside the schedule of `repeat_batches`."""
+    with torch.autocast("cuda", torch.bfloat16 if trainer.args.amp == "bf16" else torch.float16, bool(trainer.amp)):
+        trainer.model(trainer.preprocess_batch(dict(trainer.train_loader.batches[0])))
 
 
 def load_without_training(run: Run, callbacks: Callbacks) -> Any:

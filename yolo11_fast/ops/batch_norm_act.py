@@ -14,7 +14,7 @@ from yolo11_fast.reference import batch_norm_act as reference
 from yolo11_fast.reference.batch_norm_act import ACTIVATIONS, Activation
 from yolo11_fast.reference.norm import BatchNormState
 from yolo11_fast.versions import is_compiling
-from yolo11_kernels.choices import choose
+from yolo11_kernels.choices import Question, choose
 
 if dispatch.HAS_TRITON:
     from yolo11_kernels import batch_norm_act as kernels
@@ -22,6 +22,7 @@ if dispatch.HAS_TRITON:
 # The size from which the kernels beat stock although Python launches them. The first is modelled: stock's 13 memory
 # passes then take an H100 as long as our launches take Python.
 PAYING_MIB = (32, 1, 2, 4, 8, 16, 64, 128, 256)
+PAYING_SIZE = Question("paying_mib", ())
 
 
 def size_pays(result_bytes: int, device: torch.device) -> bool:
@@ -29,7 +30,8 @@ def size_pays(result_bytes: int, device: torch.device) -> bool:
     if dispatch.launches_are_free():
         return True
     is_measured = device.type == "cuda" and not is_compiling()
-    return result_bytes >> 20 >= (choose("paying_mib", device.index, (), PAYING_MIB) if is_measured else PAYING_MIB[0])
+    least_mib = choose(PAYING_SIZE.name, device.index, PAYING_SIZE.key, PAYING_MIB) if is_measured else PAYING_MIB[0]
+    return result_bytes >> 20 >= least_mib
 
 
 def batch_norm_act_pays(x: Tensor) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from yolo11_fast.files import user_folder, write_whole
 from yolo11_kernels import choices
 from yolo11_kernels.choices import Question
 
@@ -30,13 +31,10 @@ class Table:
     answers: dict[Question, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
-        """Whole or not at all, with a line for each choice."""
+        """With a line for each choice."""
         rows = sorted(json.dumps([name, key, answer]) for (name, key), answer in self.answers.items())
         header = json.dumps({"format": FORMAT, "gpu": self.gpu, "capability": self.capability})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        unfinished.write_text(header[:-1] + ', "choices": [\n' + ",\n".join(rows) + "\n]}\n", encoding="utf-8")
-        unfinished.replace(path)
+        write_whole(path, header[:-1] + ', "choices": [\n' + ",\n".join(rows) + "\n]}\n")
 
 
 def read_table(path: Path, capability: int, gpu: str | None = None) -> Table:
@@ -59,17 +57,14 @@ def read_table(path: Path, capability: int, gpu: str | None = None) -> Table:
     return table
 
 
-def describe_gpu(index: int) -> tuple[str, int]:
+def describe_gpu(index: int = 0) -> tuple[str, int]:
     properties = torch.cuda.get_device_properties(index)
     return properties.name, 10 * properties.major + properties.minor
 
 
 def own_table_path(gpu: str) -> Path:
-    return user_folder() / "calibration" / (re.sub(r"\W+", "-", gpu) + ".json")
-
-
-def user_folder() -> Path:
-    return Path(os.environ.get("YOLO11_FAST_HOME") or Path.home() / ".config" / "yolo11_fast")
+    folder = Path(os.environ.get("YOLO11_FAST_CALIBRATION") or user_folder() / "calibration")
+    return folder / (re.sub(r"\W+", "-", gpu) + ".json")
 
 
 @cache  # So that one run keeps to one set of choices.
@@ -82,7 +77,7 @@ def measured_choices(index: int | None) -> Mapping[Question, Any]:
     try:
         return answers | (read_table(own, capability, gpu).answers if own.exists() else {})
     except TableError as error:
-        advice = "Delete it, or run `yolo11-fast calibrate` again."
+        advice = "Delete it, and run `yolo11-fast calibrate` again."
         warnings.warn(f"yolo11_fast uses its default launch configs: {error}. {advice}", RuntimeWarning, stacklevel=2)
         return answers
 
