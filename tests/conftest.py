@@ -124,6 +124,19 @@ def counts(place, monkeypatch):
     return counted
 
 
+@pytest.fixture
+def room(place):
+    """`room(size)` leaves the allocator that many bytes beside what is in use, as on a smaller card."""
+
+    def leave(size):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
+
+    yield leave
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 @pytest.fixture(scope="module")
 def forkserver():
     """A process has one, and the benchmarks' has imported Ultralytics. Other tests must not inherit it."""

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from yolo11_fast.graph import ReplayedFunction
-from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.graph.replayer import REPLAYS_TO_PAY_OFF
+from yolo11_fast.guard import memory
+
+MIB = 2**20
 
 
 def summary(values, *, gain=2.0):
@@ -131,15 +133,33 @@ def test_a_larger_shape_starts_a_new_pool(place, counts):
         assert (function.reason, len(function._graphs)) == (None, 1)
 
 
-def test_graphs_make_way_for_a_call_that_needs_their_memory(place, counts, monkeypatch):
-    function = ReplayedFunction(torch.exp)
-    repeat(function, torch.zeros(1000, device=place))
-    monkeypatch.setattr(CudaPool, "spare_bytes", lambda pool: pool.reserved_bytes)
-    function(torch.zeros(10, device=place))
-    assert function._graphs
-    function(torch.zeros(900, device=place))
-    assert not function._graphs
-    assert "needed their memory" in function.reason
+def test_graphs_make_way_only_for_a_call_that_needs_their_memory(place, room):
+    function = ReplayedFunction(lambda values: values.repeat(MIB // 4).max())
+    repeat(function, torch.zeros(40, device=place))
+    room(34 * MIB)
+    assert function(torch.ones(30, device=place)) == 1 and function._graphs
+    assert function(torch.ones(38, device=place)) == 1 and not function._graphs
+    function(torch.ones(38, device=place))
+    assert function.verdict == memory.GAVE_WAY
+
+
+def test_a_replay_leaves_a_swaps_caches_as_the_call_would_and_an_edit_of_them_is_followed(place):
+    class Head(nn.Module):
+        _fast_unwatched, grid = ("grid",), ()
+
+    head = Head()
+
+    def decode(values):
+        if len(vars(head).get("grid", ())) != len(values):
+            head.grid = torch.arange(len(values), device=place)
+        return values + head.grid
+
+    function = ReplayedFunction(decode, module=head)
+    for size in (3, 3, 2, 3):
+        function(torch.zeros(size, device=place))
+    assert function.verdict and head.grid.tolist() == [0, 1, 2]
+    head.grid = head.grid + 5
+    assert function(torch.zeros(3, device=place)).tolist() == [5, 6, 7]
 
 
 def test_captures_that_do_not_pay_off_become_rare(place, counts):

@@ -30,7 +30,6 @@ def test_captures_on_a_stream_of_its_own_without_collections_and_counts_its_memo
     assert len({*streams, torch.cuda.current_stream()}) == 3
     assert not any(collecting) and gc.isenabled()
     assert 16 * MIB <= pools[1].reserved_bytes <= 20 * MIB
-    assert pools[1].spare_bytes() >= torch.cuda.mem_get_info(place)[0]
 
 
 def test_a_broken_capture_is_wound_up_and_the_first_error_is_kept(place):

@@ -11,8 +11,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from yolo11_fast.graph import CapturedStep
+from yolo11_fast.graph.arguments import Call
 from yolo11_fast.graph.pool import CudaPool
-from yolo11_fast.graph.step import LEAST_CAPACITY
+from yolo11_fast.graph.step import LEAST_CAPACITY, MOST_STEPS_AHEAD
+from yolo11_fast.graph.trial import SCALES, Trial
+from yolo11_fast.graph.weights import Weights
+from yolo11_fast.guard import memory
+from yolo11_fast.guard.verdict import Kind
 
 
 class Network(nn.Module):
@@ -225,13 +230,70 @@ def test_two_forward_passes_before_one_backward(place):
     assert pair.train(1) == [True]
 
 
-def test_a_second_backward_pass_raises(place):
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_second_backward_pass_or_a_gradient_penalty_is_computed_again(place, create_graph):
+    pair = Pair(place, nn.Dropout(0.3))
+    pair.train(4)
+    batch, seen = pair.batch(), []
+    for function, network in ((pair.step, pair.ours), (pair.plain, pair.plain)):
+        torch.manual_seed(0)
+        loss = function(**batch)[0]
+        (slope,) = torch.autograd.grad(loss[0], network.head.weight, retain_graph=True, create_graph=create_graph)
+        (loss[1] + slope.square().sum()).backward()
+        seen.append((slope, network.stem[0].weight.grad, network.state_dict(), torch.rand(1, device=place)))
+    torch.testing.assert_close(*seen)
+    assert pair.train(1) == [False] and "runs twice" in pair.step.reason
+
+
+def test_retain_graph_alone_keeps_the_graph_and_without_it_a_second_pass_raises(place):
     pair = Pair(place)
     pair.train(4)
-    loss = pair.step(**pair.batch())[0].sum()
-    loss.backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="one backward pass"):
+    pair.step(**pair.batch())[0].sum().backward(retain_graph=True)
+    (loss := pair.step(**pair.batch())[0].sum()).backward()
+    assert pair.step.verdict
+    with pytest.raises(RuntimeError, match="needs retain_graph"):
         loss.backward()
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("takes_a_view", [False, True])
+def test_channels_last_is_used_inside_the_graph_alone_and_where_the_layers_allow(place, autocast, takes_a_view):
+    def flattened(_, x):
+        return x.view(len(x), -1).view(x.shape) if takes_a_view else x
+
+    pair = Pair(place, nn.Sequential(Custom(flattened), nn.Conv2d(4, 3, 3), nn.Conv2d(3, 4, 3)), autocast)
+    pair.both(lambda network: network.to(memory_format=torch.contiguous_format))
+    pair.step = CapturedStep(pair.ours, pair.ours, padded={"labels": -1}, channels_last=True)
+    assert pair.train(7)[-2:] == [True, True]
+    assert pair.step._weights.changes_format != takes_a_view
+    assert all(tensor.is_contiguous() for weight in pair.ours.extra.parameters() for tensor in (weight, weight.grad))
+
+
+def test_the_host_waits_for_a_step_that_is_several_behind(place, monkeypatch):
+    pair, awaited = Pair(place), []
+    pair.train(2)
+    monkeypatch.setattr(torch.cuda.Event, "query", lambda event: False)
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: awaited.append(event))
+    pair.train(MOST_STEPS_AHEAD)
+    queued = list(pair.step._queued)
+    assert not awaited
+    pair.train(2)
+    assert awaited == queued[:2]
+
+
+@pytest.mark.parametrize("fault", [1, 3], ids=["right", "wrong"])
+def test_where_only_our_side_overflows_a_smaller_scale_decides(place, fault):
+    layer = nn.Linear(4, 1, bias=False).to(place)
+    weights, call = Weights(layer), Call((torch.full((1, 4), 120.0, device=place),), {}, {})
+    with torch.autocast(place.type):
+        trial = Trial(layer, layer, weights, call, draws=False)
+
+        def ours(scale):  # At the first scale the expected gradient is 61,440, and this one infinite.
+            outputs, (gradient,) = trial.uncaptured(layer, weights)(scale)
+            return outputs, [(gradient * (1.1 if scale == SCALES[0] else fault)).half()]
+
+        assert trial.usable_scales() == SCALES
+        assert trial.verdict(ours, "it disagreed").kind is (Kind.AGREES if fault == 1 else Kind.DIFFERS)
 
 
 def test_parameters_behind_an_unused_output_get_no_gradient(place):
@@ -343,7 +405,7 @@ def test_a_failed_capture_ends_in_correct_uncaptured_steps(place, counts, monkey
     monkeypatch.setattr(CudaPool, "capture", capture_and_fail)
     pair = Pair(place)
     assert not any(pair.train(5))
-    assert str(error) in pair.step.reason
+    assert ("too little memory" if isinstance(error, torch.OutOfMemoryError) else str(error)) in pair.step.reason
     assert pair.train(5)[-1] == isinstance(error, torch.OutOfMemoryError)
 
 
@@ -358,7 +420,7 @@ def test_a_batch_that_is_not_finite_puts_the_check_off(place):
 
 
 def test_no_graph_where_the_optimizer_would_not_fit(place, monkeypatch):
-    monkeypatch.setattr(CudaPool, "spare_bytes", lambda _: 100)
+    monkeypatch.setattr(memory, "spare_bytes", lambda _: 100)
     pair = Pair(place)
     assert not any(pair.train(4))
     assert "too little memory" in pair.step.reason

@@ -23,7 +23,7 @@ from yolo11_fast.ops import dispatch
 
 NEEDS = sorted({need for feature in compat.FEATURES for need in feature.needs})
 OPTIONS = [compat.NEED.fullmatch(option) for need in NEEDS for option in need.split(" | ")]
-LAZY = tuple(f"yolo11_fast.integration.{folder}" for folder in ("training", "loader", "inference"))
+LAZY = tuple(f"yolo11_fast.integration.{part}" for part in ("training.captured", "loader", "inference"))
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(integration.__path__[0]).rglob("*.py")}
 
 

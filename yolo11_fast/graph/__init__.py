@@ -2,5 +2,6 @@
 
 from yolo11_fast.graph.function import ReplayedFunction
 from yolo11_fast.graph.step import CapturedStep
+from yolo11_fast.guard.memory import GivingWay
 
-__all__ = ["CapturedStep", "ReplayedFunction"]
+__all__ = ["CapturedStep", "GivingWay", "ReplayedFunction"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree  # PyTorch 2.2 lacks some of its names.
 
 from yolo11_fast.graph.pool import device_obstacle
-from yolo11_fast.graph.tensors import copy_all, layout, tensors_in
+from yolo11_fast.graph.tensors import copy_all, images_in, layout, tensors_in
 from yolo11_fast.guard.watch import PLAIN
 from yolo11_fast.ops import dispatch
 
@@ -77,6 +77,7 @@ class StaticArguments:
 
     def __init__(self, call: Call, capacity: int = 0) -> None:
         self.leaves = list(call.leaves)
+        self._rows: dict[int, int] = {}
         with torch.inference_mode(False):  # Inference tensors have no version by which to notice a write.
             for index, leaf in enumerate(call.leaves):
                 if index in call.fillers:
@@ -85,13 +86,19 @@ class StaticArguments:
                     self.leaves[index] = torch.empty_like(leaf)
         self.load(call)
 
+    def lay_out(self, memory_format: torch.memory_format) -> None:
+        self.leaves = images_in(memory_format, self.leaves)
+
     def load(self, call: Call) -> None:
         whole = [index for index in range(len(self.leaves)) if call.is_whole(index)]
         targets, sources = [self.leaves[index] for index in whole], [call.leaves[index] for index in whole]
         copy_all(targets, sources)
         for index, filler in call.fillers.items():
             buffer, rows = self.leaves[index], call.leaves[index]
-            buffer.fill_(filler)[: len(rows)].copy_(rows)
+            buffer[: len(rows)].copy_(rows)
+            if len(rows) < self._rows.get(index, len(buffer)):  # The rest still holds the filler.
+                buffer[len(rows) : self._rows.get(index)].fill_(filler)
+            self._rows[index] = len(rows)
 
     def versions(self) -> list[int]:
         return [tensor._version for tensor in tensors_in(self.leaves)]

@@ -24,11 +24,11 @@ _broken_graphs: list[torch.cuda.CUDAGraph] = []
 class CudaPool:
     """Graphs that share their memory, so one's results must be copied out before an unrelated one replays.
 
-    A pool in which a capture has raised must be dropped.
+    Once a capture has raised, it `is_broken` and must be dropped.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.reserved_bytes = 0
+        self.reserved_bytes, self.is_broken = 0, False
         self._device = device
         self._handle = torch.cuda.graph_pool_handle()
         # cuBLAS keeps a workspace for each stream, and others may free it. On a stream where nothing else runs,
@@ -43,6 +43,7 @@ class CudaPool:
     def capture(self, function: Callable[[], Result]) -> tuple[Replay, Result]:
         """Record `function` without running its kernels. Each replay fills the tensors in its result."""
         collecting = gc.isenabled()
+        self.is_broken = True
         gc.disable()  # Collecting some old graph would destroy it, which breaks the capture.
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -59,15 +60,11 @@ class CudaPool:
                     raise
                 self._end(graph)
                 self.reserved_bytes += max(torch.cuda.memory_reserved() - before, 0)
+                self.is_broken = False
                 return graph.replay, result
         finally:
             if collecting:
                 gc.enable()
-
-    def spare_bytes(self) -> int:
-        """What uncaptured work can still allocate: it cannot borrow from the pool, idle or not."""
-        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
-        return torch.cuda.mem_get_info(self._device)[0] + max(cached - self.reserved_bytes, 0)
 
     @staticmethod
     def _begin(handle: "torch.cuda._POOL_HANDLE | None") -> torch.cuda.CUDAGraph:

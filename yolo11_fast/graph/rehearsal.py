@@ -13,6 +13,7 @@ from yolo11_fast.graph.arguments import StaticArguments
 from yolo11_fast.graph.tensors import copies, copy_all, tensors_in
 from yolo11_fast.guard.follow import following
 from yolo11_fast.guard.isolate import private_draws
+from yolo11_fast.guard.verdict import Declined, unsupported
 from yolo11_fast.guard.watch import HOOKS, PLAIN, Watch
 
 aten = torch.ops.aten
@@ -20,8 +21,9 @@ TRANSFERS = (aten.to, aten._to_copy, aten.copy_, aten.index_put_)
 READS_A_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class NotCapturableError(RuntimeError):
-    """The message is the reason, as `report` gives it."""
+def refusal(cause: str, remedy: str = "") -> Declined:
+    """To raise for what no graph can hold."""
+    return Declined(unsupported(cause, remedy))
 
 
 class Rehearsal(NamedTuple):
@@ -55,14 +57,14 @@ class Screen(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in op.namespace:
-            raise NotCapturableError(f"it talks to other ranks ({op}), which do not capture at the same step")
+            raise refusal(f"it talks to other ranks ({op}), which do not capture at the same step")
         if self._warming_up or _is_copy_to_pinned_memory(op, args):  # First calls may check themselves and fill caches.
             return op(*args, **(kwargs or {}))
         if _reads_a_value(op, args):
-            raise NotCapturableError(f"it reads a tensor's value on the host ({op})")
+            raise refusal(f"it reads a tensor's value on the host ({op})")
         if op is aten.lift_fresh.default:
             if args[0].ndim or args[0].is_cuda:
-                raise NotCapturableError("it builds a tensor from Python values")
+                raise refusal("it builds a tensor from Python values")
             self._constants.add(args[0].untyped_storage()._cdata)  # As `tensor[:] = 1` makes.
         self.borrowed += self._unseen(op, (args, kwargs))
         result = op(*args, **(kwargs or {}))
@@ -77,7 +79,7 @@ class Screen(TorchDispatchMode):
             storage = tensor.untyped_storage()
             is_elsewhere = tensor.device != self._device and tensor.numel()
             if is_elsewhere and (op.overloadpacket in TRANSFERS or storage._cdata not in self._constants):
-                raise NotCapturableError(f"it uses a tensor on {tensor.device} ({op})")
+                raise refusal(f"it uses a tensor on {tensor.device} ({op})")
             if storage._cdata not in self._seen:
                 self._seen.add(storage._cdata)
                 storages.append(storage)
@@ -100,7 +102,7 @@ def rehearse(
 ) -> Rehearsal:
     """Call `run` to warm up, then once more as it will be captured. It returns the leaves of its result.
 
-    Raises NotCapturableError if a graph would break on it or get it wrong.
+    Raises Declined if a graph would break on it or get it wrong.
     """
     cold, versions = Watch(module), arguments.versions()
     watches = [cold]
@@ -112,13 +114,13 @@ def rehearse(
             with private_draws() as draws, Screen(device, warming_up=False) as screen, following(code):
                 leaves = run()
         if obstacle := code.obstacle or (draws.on_host and "it draws random numbers on the host"):
-            raise NotCapturableError(obstacle)
+            raise refusal(obstacle)
         if change := warm.change() or code.change():
-            raise NotCapturableError(f"every call changes {change}")
+            raise refusal(f"every call changes {change}")
         if arguments.versions() != versions:
-            raise NotCapturableError("it writes to its arguments")
+            raise refusal("it writes to its arguments")
         if odd := [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *PLAIN))]:
-            raise NotCapturableError(f"it returns a {type(odd[0]).__name__}, which is neither tensor nor constant")
+            raise refusal(f"it returns a {type(odd[0]).__name__}, which is neither tensor nor constant")
     except BaseException:
         for watch in reversed(watches):
             watch.put_back()

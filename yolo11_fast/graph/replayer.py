@@ -4,6 +4,7 @@ import gc
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, Protocol, TypeVar
 
 import torch
@@ -11,8 +12,19 @@ from torch import nn
 
 from yolo11_fast.graph.arguments import Call
 from yolo11_fast.graph.pool import CudaPool
-from yolo11_fast.graph.rehearsal import NotCapturableError, Rehearsal, module_obstacle
-from yolo11_fast.guard.verdict import is_out_of_memory
+from yolo11_fast.graph.rehearsal import Rehearsal, module_obstacle
+from yolo11_fast.guard import memory
+from yolo11_fast.guard.verdict import (
+    AGREES,
+    NOT_RUN,
+    Declined,
+    Kind,
+    Verdict,
+    is_out_of_memory,
+    unchecked,
+    unless,
+    unsupported,
+)
 from yolo11_fast.guard.watch import Watch
 
 
@@ -28,20 +40,15 @@ MOST_PATIENCE = 4096
 LATER_SHAPES = 3
 MOST_SIGHTINGS = 1024
 WAIT_FOR_LARGEST = 128  # Calls. `multi_scale` draws from about twenty sizes.
-# Uncaptured, small layers are not fused, and the allocator's blocks fit less well.
-UNCAPTURED_MEMORY = 1.5
 POOL_SLACK_BYTES = 256 << 20
-WAITING = "the input's shape has not yet repeated enough"
-
-
-class NotNowError(NotCapturableError):
-    """A later attempt may succeed."""
+WAITING = unchecked("the input's shape has not yet repeated enough")
+NO_ROOM = unchecked("there is too little memory for a graph", "A smaller batch would leave it room.")
 
 
 class Replayer(ABC, Generic[Graph]):
     """Holds one graph for each recurring signature, all in one pool.
 
-    `reason` says why the last call ran uncaptured, and is None after a replay. `failed` says that it always will.
+    `verdict` agrees after a replay, and else says why the last call ran uncaptured. `failed` says that all will.
     """
 
     def __init__(self, module: nn.Module | None, max_graphs: int, patience: int) -> None:
@@ -50,20 +57,24 @@ class Replayer(ABC, Generic[Graph]):
         for name, value in (("max_graphs", max_graphs), ("patience", patience)):
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name}: expected a positive integer, got {value!r}")
-        self.reason: str | None = "it has not been called yet"
+        self.verdict = NOT_RUN
         self.failed = False
         self._module = nn.Module() if module is None else module
         self._max_graphs = max_graphs
         self._patience = self._least_patience = patience
-        self._waiting_reason = WAITING
+        self._waiting = WAITING
         self._sightings: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, Graph] = {}
         self._pool: CudaPool | None = None
         self._device: torch.device | None = None
         self._watch: Watch | None = None
-        self._module_obstacle: str | None = None
+        self._module_verdict = AGREES
         self._first_elements = self._first_bytes = 0  # Of the pool's first graph, which is its largest.
         self._replays = self._misses_in_a_row = self._largest_recurring = 0
+
+    @property
+    def reason(self) -> str | None:
+        return None if self.verdict else self.verdict.cause
 
     @abstractmethod
     def _capture(self, call: Call, pool: CudaPool) -> Graph | None:
@@ -78,55 +89,59 @@ class Replayer(ABC, Generic[Graph]):
         self._largest_recurring = 0
         self._drop_graphs()
 
-    def make_room(self, elements: int | None = None) -> None:
-        """Release the graphs unless an uncaptured call fits beside them; by default, one like the largest."""
-        if self._pool is not None:
-            share = 1 if elements is None else elements / max(self._first_elements, 1)
-            if self._pool.spare_bytes() < UNCAPTURED_MEMORY * share * self._first_bytes:
-                self.release()
-                self._waiting_reason = "the graphs made way for uncaptured work that needed their memory"
+    def give_back(self) -> None:
+        self.release()
+        self._waiting = memory.GAVE_WAY
+
+    def make_room(self) -> None:
+        """Release the graphs unless as much memory again is free beside them."""
+        if self._device is not None and memory.spare_bytes(self._device) < self._first_bytes:
+            self.give_back()
 
     def _drop_graphs(self) -> None:
-        self._graphs = {}
-        self._pool = self._watch = self._module_obstacle = None
+        memory.let_go(self)
+        self._graphs, self._module_verdict = {}, AGREES
+        self._pool = self._watch = self._device = None
         self._replays = self._misses_in_a_row = 0
+
+    def _giving_way(self) -> AbstractContextManager[object]:
+        """For an uncaptured call, which cannot use the graphs' memory."""
+        return memory.GivingWay() if self._graphs and not torch.compiler.is_compiling() else nullcontext()
 
     def _graph_for(self, call: Call) -> Graph | None:
         """The graph to replay, captured now if it is due, or None to run uncaptured."""
         if self.failed:
             return None
         self._release_if_changed(self._watch)
-        if obstacle := call.obstacle() or self._module_obstacle:
-            self.reason = obstacle
-            self.make_room(call.elements)
+        if not (verdict := unless(call.obstacle()) and self._module_verdict):
+            self.verdict = verdict
             return None
         signature = call.signature()
         if known := self._graphs.get(signature):
             self._release_if_changed(known.rehearsal.watch)
         graph = self._graphs.get(signature) or self._capture_if_due(call, signature)
         if graph is not None:
-            self.reason, self._waiting_reason = None, WAITING
+            self.verdict, self._waiting = AGREES, WAITING
             self._replays, self._misses_in_a_row = self._replays + 1, 0
         return graph
 
     def _release_if_changed(self, watch: Watch | None) -> None:
         if watch and (change := watch.change()):
             self.release()
-            self._waiting_reason = f"{change} has changed"
+            self._waiting = unchecked(f"{change} has changed")
 
     def _capture_if_due(self, call: Call, signature: Hashable) -> Graph | None:
-        self.make_room(call.elements)
         if len(self._sightings) >= MOST_SIGHTINGS:
             self._sightings.clear()
         self._sightings[signature] += 1
         self._misses_in_a_row += 1
         if self._sightings[signature] > 1:
             self._largest_recurring = max(self._largest_recurring, call.elements)
-        self.reason = self._waiting_reason
+        self.verdict = self._waiting
         if self._sightings[signature] <= self._patience * (LATER_SHAPES if self._graphs else 1):
             return None
         if self._pool is not None and (self._is_full(self._pool) or call.device != self._device):
-            self.reason = f"there are already graphs for {len(self._graphs)} other shapes"
+            self.verdict = unchecked(f"there are already graphs for {len(self._graphs)} other shapes")
             if self._misses_in_a_row >= REPLAYS_TO_PAY_OFF * len(self._graphs):
                 self.release()
             return None
@@ -139,9 +154,9 @@ class Replayer(ABC, Generic[Graph]):
             self._first_elements = self._largest_recurring = call.elements
         if self._watch is None:
             self._watch = Watch(self._module)
-            self._module_obstacle = module_obstacle(self._module)
-        if self._module_obstacle:
-            self.reason = self._module_obstacle
+            self._module_verdict = unless(module_obstacle(self._module))
+        if not self._module_verdict:
+            self.verdict = self._module_verdict
             return None
         return self._try_capture(call, signature)
 
@@ -152,10 +167,13 @@ class Replayer(ABC, Generic[Graph]):
         try:
             return self._add_graph(call, signature)
         except Exception as error:  # One that has nothing to do with graphs comes again in the uncaptured call.
-            self.failed = not (isinstance(error, NotNowError) or is_out_of_memory(error))
-            self.reason = self._waiting_reason = _describe(error)
-        self._replays = 0
-        self.release()
+            self.verdict = _verdict_on(error)
+        self.failed = self.verdict.kind is not Kind.UNCHECKED
+        if self.failed or self._pool is None or self._pool.is_broken:
+            self._replays, self._waiting = 0, self.verdict
+            self.release()
+        else:  # The other shapes keep their graphs.
+            self._sightings[signature] = -REPLAYS_TO_PAY_OFF
         gc.collect()  # The error's frames may hold memory that the uncaptured call needs.
         return None
 
@@ -167,11 +185,12 @@ class Replayer(ABC, Generic[Graph]):
                 self._pool, self._device, self._first_bytes = pool, call.device, pool.reserved_bytes
             self._graphs[signature] = graph
             self._watch = Watch(self._module)  # Warm-up may have filled caches.
+            memory.hold(self, memory.Use.GRAPHS, pool.reserved_bytes, call.device)
         return graph
 
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, NotCapturableError):
-        return str(error)
+def _verdict_on(error: Exception) -> Verdict:
+    if isinstance(error, Declined):
+        return error.verdict
     first_line = str(error).partition("\n")[0]
-    return f"capture failed ({type(error).__name__}: {first_line})"
+    return NO_ROOM if is_out_of_memory(error) else unsupported(f"capture failed ({type(error).__name__}: {first_line})")

@@ -35,12 +35,22 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             torch._foreach_copy_(group_targets, group_sources)
 
 
-def copies(leaves: Sequence[Any]) -> list[Any]:
+def copies(leaves: Sequence[Any], memory_format: torch.memory_format = torch.preserve_format) -> list[Any]:
     """New tensors with the same values and no history. Other leaves pass through."""
-    fresh = [torch.empty_like(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    fresh = [
+        torch.empty_like(leaf, memory_format=memory_format) if isinstance(leaf, Tensor) else leaf for leaf in leaves
+    ]
     copy_all(tensors_in(fresh), tensors_in(leaves))
     return fresh
 
 
 def tensors_in(leaves: Sequence[Any]) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def images_in(memory_format: torch.memory_format, leaves: Sequence[Any]) -> list[Any]:
+    """The leaves, with each batch of images or feature maps in that format."""
+    return [
+        leaf.contiguous(memory_format=memory_format) if isinstance(leaf, Tensor) and leaf.ndim == 4 else leaf
+        for leaf in leaves
+    ]

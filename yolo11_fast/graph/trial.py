@@ -1,6 +1,7 @@
 """A forward and backward pass that leaves no trace, and the comparison of two such passes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +10,16 @@ from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.graph.arguments import Call, autocast_dtype
 from yolo11_fast.graph.rehearsal import restoring
-from yolo11_fast.graph.replayer import NotNowError
-from yolo11_fast.graph.tensors import tensors_in
+from yolo11_fast.graph.tensors import images_in, tensors_in
 from yolo11_fast.graph.weights import Weights
-from yolo11_fast.guard.compare import OVERFLOWED, close_in_norm, rounding_of
-from yolo11_fast.guard.verdict import Verdict
+from yolo11_fast.guard.compare import OVERFLOWED, at_falling_scales, close_in_norm, rounding_of
+from yolo11_fast.guard.verdict import Declined, Kind, Verdict
 from yolo11_fast.guard.watch import Watch
 
 # Loss scales to try, until the gradients are finite. A scaler's own first one overflows, which would prove nothing.
 SCALES = (1024.0, 32.0, 1.0, 1 / 32)
+# How far a rounding moves an untrained network's gradients varies tenfold, so one sample of it may be far too small.
+JITTERS = 4
 
 # Runs forward and backward from gradients of the given scale. Returns outputs, and a gradient for each weight.
 Pass = Callable[[float], tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -51,46 +53,84 @@ def differentiate(outputs: Sequence[Tensor], leaves: Sequence[Tensor], gradients
         return torch.autograd.grad(outputs, leaves, gradients, materialize_grads=True)
 
 
-class Trial:
-    """Passes over one call's arguments, all from the module's present state."""
+@contextmanager
+def drawing_from(device: torch.device, state: Tensor | None) -> Iterator[None]:
+    """Graphs draw from the device's global generator, so a pass that must draw the same has to borrow it."""
+    if state is None:
+        yield
+        return
+    before = torch.cuda.get_rng_state(device)
+    torch.cuda.set_rng_state(state, device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_rng_state(before, device)
 
-    def __init__(self, module: nn.Module, call: Call, draws: bool) -> None:
-        self._call, self._weights, self._draws = call, Weights(module), draws
+
+class Trial:
+    """Compares a pass with uncaptured calls of `function`, all on `call` and from the module's present state."""
+
+    def __init__(
+        self, function: Callable[..., Any], module: nn.Module, weights: Weights, call: Call, draws: bool
+    ) -> None:
+        self._function, self._weights, self._call = function, weights, call
         self._statistics = Watch(module).statistics(call.device)
         self._dtype = autocast_dtype(call.device) or torch.float32
+        self._random_state = torch.cuda.get_rng_state(call.device) if draws else None
+        self._expected: dict[float, Outcome] = {}
 
-    def uncaptured(self, function: Callable[..., Any], *, jittered: bool = False) -> Pass:
+    def uncaptured(self, function: Callable[..., Any], weights: Weights, jitter: int | None = None) -> Pass:
+        """With a `jitter`, which is a seed, each weight is off by about a rounding."""
+
         def run(scale: float) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-            values = self._weights.values({})
-            if jittered:
-                generator = torch.Generator(self._call.device).manual_seed(0)
+            values = weights.values({})
+            if jitter is not None:
+                generator = torch.Generator(self._call.device).manual_seed(jitter)
                 values = [
                     value * torch.empty_like(value).normal_(1, rounding_of(self._dtype) / 2, generator=generator)
                     for value in values
                 ]
-            with self._weights.replaced_by(values) as leaves:
-                result = tree_leaves(self._call.run(function))
+            arguments = images_in(torch.channels_last, self._call.leaves) if weights.changes_format else None
+            with weights.replaced_by(values) as leaves:
+                result = tree_leaves(self._call.run(function, arguments))
                 outputs = differentiable(result)
                 gradients = differentiate(outputs, leaves, [probing_gradient(output, scale) for output in outputs])
             return tensors_in(result), gradients
 
         return run
 
-    def observe(self, run: Pass, scale: float) -> Outcome:
-        # A replay draws from the device's global generator, so passes that draw must all start from its present state.
-        devices = [self._call.device] if self._call.device.type == "cuda" else []
-        with torch.random.fork_rng(devices, self._draws), restoring(self._statistics) as before:
+    def _observe(self, run: Pass, scale: float) -> Outcome:
+        with drawing_from(self._call.device, self._random_state), restoring(self._statistics) as before:
             outputs, gradients = run(scale)
             moves = [now.double() - then.double() for now, then in zip(self._statistics, before, strict=True)]
         return Outcome([output.detach() for output in outputs], gradients, [move.nan_to_num() for move in moves])
 
-    def observe_finite(self, run: Pass) -> tuple[Outcome, float]:
-        """At the largest scale at which nothing overflows."""
-        for scale in SCALES:
-            outcome = self.observe(run, scale)
-            if torch.stack([tensor.isfinite().all() for tensor in (*outcome.outputs, *outcome.gradients)]).all():
-                return outcome, scale
-        raise NotNowError(OVERFLOWED.cause)
+    def expected(self, scale: float) -> Outcome:
+        if scale not in self._expected:
+            self._expected[scale] = self._observe(self.uncaptured(self._function, self._weights), scale)
+        return self._expected[scale]
 
-    def compare(self, ours: Outcome, expected: Outcome, jittered: Outcome | None, finding: str) -> Verdict:
-        return close_in_norm(ours._asdict(), expected._asdict(), jittered and jittered._asdict(), self._dtype, finding)
+    def usable_scales(self) -> Sequence[float]:
+        """From the largest at which the expected pass is finite."""
+        for place, scale in enumerate(SCALES):
+            outputs, gradients, _ = self.expected(scale)
+            if torch.stack([tensor.isfinite().all() for tensor in (*outputs, *gradients)]).all():
+                return SCALES[place:]
+            del self._expected[scale]
+        raise Declined(OVERFLOWED)
+
+    def verdict(self, ours: Pass, finding: str) -> Verdict:
+        """Where either side overflows, a smaller scale decides."""
+
+        def compare(scale: float) -> Verdict:
+            got, expected = self._observe(ours, scale), self.expected(scale)
+            verdict = close_in_norm(got._asdict(), expected._asdict(), None, self._dtype, finding)
+            # Other kernels round differently, which an untrained network's gradients amplify a hundredfold.
+            for jitter in range(JITTERS):
+                if verdict.kind is not Kind.DIFFERS or got.has_same_forward(expected):
+                    break
+                jittered = self._observe(self.uncaptured(self._function, self._weights, jitter), scale)
+                verdict = close_in_norm(got._asdict(), expected._asdict(), jittered._asdict(), self._dtype, finding)
+            return verdict
+
+        return at_falling_scales(compare, self.usable_scales())

@@ -5,21 +5,27 @@ still held keeps that tie alive. A backward pass that reached a real parameter w
 capture and break it. New leaves over the same memory have no such tie, and no hooks for a trial to set off.
 """
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from yolo11_fast.graph.rehearsal import NotCapturableError
+from yolo11_fast.graph.rehearsal import refusal
 from yolo11_fast.graph.tensors import copy_all
 
 
 class Weights:
-    def __init__(self, module: nn.Module) -> None:
+    """With `channels_last`, the leaves of convolutions have that format, whatever the parameters have.
+
+    Converting the parameters themselves would break code that takes views of them, as Ultralytics 8.3 does.
+    """
+
+    def __init__(self, module: nn.Module, *, channels_last: bool = False) -> None:
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self._slots = [
@@ -28,29 +34,75 @@ class Weights:
             for name, parameter in part._parameters.items()
             if id(parameter) in indices
         ]
+        # Weights that differ only in their number of filters are stacked, and change format in one launch.
+        stacks = defaultdict(list)
+        for index, weight in enumerate(self.parameters):
+            if channels_last and weight.ndim == 4 and not weight.is_contiguous(memory_format=torch.channels_last):
+                stacks[weight.shape[1:], weight.dtype].append(index)
+        self._stacks = list(stacks.values())
+
+    @property
+    def changes_format(self) -> bool:
+        return bool(self._stacks)
+
+    def _new_stack(self, indices: list[int], **options: Any) -> Tensor:
+        first, filters = self.parameters[indices[0]], sum(len(self.parameters[index]) for index in indices)
+        return torch.empty((filters, *first.shape[1:]), **{"dtype": first.dtype, "device": first.device} | options)
+
+    def _parts(self, stack: Tensor, indices: list[int]) -> dict[int, Tensor]:
+        return dict(zip(indices, stack.split([len(self.parameters[index]) for index in indices]), strict=True))
+
+    @cached_property
+    def _stacked_gradients(self) -> list[Tensor]:
+        return list(map(self._new_stack, self._stacks))
 
     @cached_property
     def gradients(self) -> list[Tensor]:
         """Where every graph leaves its gradients."""
-        return [torch.empty_like(parameter, requires_grad=False) for parameter in self.parameters]
+        parts = ChainMap(*map(self._parts, self._stacked_gradients, self._stacks))
+        return [
+            parts[index] if index in parts else torch.empty_like(parameter, requires_grad=False)
+            for index, parameter in enumerate(self.parameters)
+        ]
+
+    def store(self, indices: Sequence[int], gradients: Sequence[Tensor]) -> None:
+        """Copy the gradients of these leaves into `gradients`."""
+        stacks = [self._new_stack(stack, memory_format=torch.channels_last) for stack in self._stacks]
+        parts = ChainMap(*map(self._parts, stacks, self._stacks))
+        if untrained := [parts[index] for index in parts.keys() - {*indices}]:
+            torch._foreach_zero_(untrained)
+        copy_all([parts.get(index, self.gradients[index]) for index in indices], gradients)
+        for target, stack in zip(self._stacked_gradients, stacks, strict=True):
+            target.copy_(stack)
 
     def values(self, casts: Mapping[int, torch.dtype]) -> list[Tensor]:
         """The parameters' values. Those in `casts` are converted together, in place of one launch each."""
         values = [parameter.detach() for parameter in self.parameters]
-        converted = {index: torch.empty_like(values[index], dtype=dtype) for index, dtype in casts.items()}
+        stacks = [
+            (self._new_stack(members, dtype=dtype or values[stack[0]].dtype), members)
+            for stack in self._stacks
+            for dtype in dict.fromkeys(map(casts.get, stack))
+            for members in [[index for index in stack if casts.get(index) == dtype]]
+        ]
+        converted = dict(ChainMap(*starmap(self._parts, stacks)))
+        for index in sorted(casts.keys() - converted):
+            converted[index] = torch.empty_like(values[index], dtype=casts[index])
         copy_all(list(converted.values()), [values[index] for index in converted])
+        for stack, members in stacks:
+            converted |= self._parts(stack.contiguous(memory_format=torch.channels_last), members)
         return [converted.get(index, value) for index, value in enumerate(values)]
 
     @contextmanager
-    def replaced_by(self, values: Sequence[Tensor]) -> Iterator[list[nn.Parameter]]:
-        leaves = [nn.Parameter(value) for value in values]
+    def replaced_by(self, values: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Values that need no gradient yet become leaves."""
+        leaves = [value if value.requires_grad else nn.Parameter(value) for value in values]
         try:
             self._install(leaves)
             yield leaves
         finally:
             self._install(self.parameters)
 
-    def _install(self, parameters: Sequence[nn.Parameter]) -> None:
+    def _install(self, parameters: Sequence[Any]) -> None:
         for holder, name, index in self._slots:
             holder[name] = parameters[index]
 
@@ -74,7 +126,7 @@ def find_usage(outputs: Sequence[Tensor], leaves: Sequence[Tensor], autocast: to
             for source, _ in node.next_functions:
                 if hasattr(source, "variable"):
                     if (index := indices.get(id(source.variable))) is None:
-                        raise NotCapturableError("it trains a tensor that it does not take from the module")
+                        raise refusal("it trains a tensor that it does not take from the module")
                     reached[-1].add(index)
                     used_as[index].add(node._input_metadata[0].dtype if node.name() == "ToCopyBackward0" else None)
                 elif source is not None and source not in seen:

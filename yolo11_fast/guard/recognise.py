@@ -235,7 +235,7 @@ class Recogniser:
         tables = [known for path in (role.table, user_table_path()) if (known := known_code(path).get(role.name))]
         unknown = [one.label for key, one in reading.functions.items() if not any(key in t.functions for t in tables)]
         objections = [f"{label} is not known code" for label in reversed(unknown)] + reading.opaque
-        if not reading.functions:
+        if role.methods and not reading.functions:
             objections.append(f"it has no {role.methods[0]} of its own")
         if objections and role.part not in self.trust:
             remedy = f'If it only rewords the usual code, run `yolo11-fast add-code` or pass trust=["{role.part}"].'
@@ -277,6 +277,8 @@ def _known_decorator(value: Any) -> str | None:
         context = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
         if type(context) is torch.no_grad or (type(context) is torch.inference_mode and context.mode):
             return type(context).__name__
+    if value.__globals__.get("__name__") == "torch.optim.optimizer" and hasattr(value, "hooked"):
+        return "disable"  # It calls an optimizer's step hooks, and comes with the first instance of the class.
     return (
         "disable" if is_library(value.__globals__.get("__name__")) and hasattr(value, "_torchdynamo_disable") else None
     )

@@ -174,12 +174,6 @@ class Watch:
         watched = zip(self._owners, self._names, self._values, strict=True)
         return [(owner, name, value) for owner, name, value in watched if isinstance(value, FunctionType)]
 
-    def accept(self, owner: object, name: str) -> None:
-        """From now on, expect the present value of an attribute of a module or of its options."""
-        for _, container, saved, _ in self._snapshots:
-            if container is vars(owner):
-                saved[name] = container[name]
-
     def put_back(self) -> None:
         """Return every attribute and container to what it was."""
         for owner, name, value in zip(self._owners, self._names, self._values, strict=True):

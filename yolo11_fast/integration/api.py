@@ -1,15 +1,17 @@
 """`accelerate`, `restore` and `capture_step`. They work without Ultralytics, too."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from yolo11_fast.guard.verdict import unsupported, warn
-from yolo11_fast.integration import compat
+from yolo11_fast.integration.criterion import accelerate_criterion
+from yolo11_fast.integration.model import ModelSwap
 from yolo11_fast.integration.network import accelerate_network, check_module, is_yolo, restore_network
-from yolo11_fast.integration.notes import note
+from yolo11_fast.integration.notes import can_have_notes, share_notes
 from yolo11_fast.integration.plan import Plan
+from yolo11_fast.integration.training.model_step import ModelStep
 from yolo11_fast.integration.yolo import YoloSwap
 from yolo11_fast.versions import TORCH_OBSTACLE
 
@@ -40,13 +42,18 @@ def restore(model: Model) -> Model:
     return model
 
 
-def capture_step(model: Model) -> Model:
-    """Make `model(batch)` replay from CUDA graphs in a loop of one's own. `model` is an accelerated network."""
-    if TORCH_OBSTACLE:  # `accelerate` has said so.
-        return model
-    if not (verdict := compat.STEP_GRAPH.verdict()):
-        note(model, "step graph", verdict, loud=True)
-        return model
-    from yolo11_fast.integration import training
+def capture_step(model: Model, criterion: object = None) -> Model:
+    """Make `model(batch)` and `model(images)` replay from CUDA graphs in a loop of one's own, and return `model`.
 
-    return training.capture_step(model)
+    `model` is an Ultralytics network, such as `YOLO(...).model`. It is accelerated if it is not yet, and so is the
+    `criterion` that the loop calls on `model(images)`, if there is one. `restore` undoes what is done to `model`.
+    """
+    check_module(model)
+    if not ModelSwap.matches(model):
+        raise TypeError(f"model: expected an Ultralytics network such as YOLO(...).model, got {type(model).__name__}")
+    network: Any = model if isinstance(model, ModelSwap) else accelerate(model)
+    if not TORCH_OBSTACLE:  # Else `accelerate` has said so.
+        if can_have_notes(criterion):
+            share_notes(accelerate_criterion(criterion, network._fast_plan), network)
+        ModelStep(network, owner=network)
+    return model

@@ -78,20 +78,13 @@ YOLO_OBJECT = Feature(
     "engine.model:Model.train(self, trainer, ...)",
     "engine.model:Model.val(self, validator, ...)",
 )
-TRAINING = Feature(f"{_TRAINER}.setup_model", f"{_TRAINER}.get_validator", f"{_TRAINER}.optimizer_step")
+TRAINING = Feature(
+    *(f"{_TRAINER}.{name}" for name in ("setup_model", "get_validator", "optimizer_step", "run_callbacks")),
+    f"{_TRAINER}@callbacks",
+)
 SUMMARY = Feature("utils:LOGGER")
 
-STEP_GRAPH = Feature(
-    f"{_TRAINER}._model_train(self)",
-    f"{_TRAINER}._clear_memory(self, threshold)",
-    f"{_TRAINER}._do_train(self)",
-    f"{_TRAINER}.build_optimizer",
-    f"{_TRAINER}@tloss",
-    "optim:MuSGD",
-    "optim.muon:zeropower_via_newtonschulz5",
-    "utils:RANK",
-    "utils.torch_utils:unwrap_model(m)",
-)
+STEP_GRAPH = Feature(f"{_TRAINER}.build_optimizer", f"{_TRAINER}@batch_size", "utils:DEFAULT_CFG")
 
 LOADER = Feature(
     f"{_TRAINER}._model_train(self)",

@@ -1,6 +1,5 @@
 """The swap of a whole Ultralytics model: its criterion is accelerated, and its step may be replayed from a graph."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ from yolo11_fast.integration.swap import StockClass, Swap, runs_as_stock, swap_i
 
 class ModelSwap(Swap, StockClass):
     _fast_plan: Plan
-    _fast_local_step: Callable[[Any], Any] | None = None  # A captured step, which stands in for `uncaptured_loss`.
+    _fast_local_step: Any = None  # A captured step, which stands in for `loss` and `predict`.
 
     matches = staticmethod(is_model)
 
@@ -49,7 +48,13 @@ class ModelSwap(Swap, StockClass):
     def loss(self, *args: Any, **kwargs: Any) -> Any:
         if self._fast_local_step is None or len(args) != 1 or kwargs or runs_as_stock():
             return self.uncaptured_loss(*args, **kwargs)
-        return self._fast_local_step(*args)
+        return self._fast_local_step.loss(*args)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        is_plain = self._fast_local_step is not None and len(args) == 1 and not kwargs
+        if not is_plain or torch.compiler.is_compiling() or runs_as_stock():
+            return super().predict(*args, **kwargs)
+        return self._fast_local_step.predict(*args)
 
     def uncaptured_loss(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -25,17 +25,18 @@ from yolo11_fast.integration.network import accelerate_network
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.report import report
-from yolo11_fast.integration.swap import StockClass, derived_class
+from yolo11_fast.integration.swap import derived_class
+from yolo11_fast.integration.training.giving_way import TrainingGivesWay
 
 # Each is imported only if its feature is there: its name in `report` and in `skip`, the feature, and where it is.
 MIXINS = (
-    ("step graph", "graph", compat.STEP_GRAPH, "training.CapturedTraining"),
+    ("step graph", "graph", compat.STEP_GRAPH, "training.captured.CapturedTraining"),
     ("loader", "loader", compat.LOADER, "loader.DeviceLoading"),
 )
 STEPS_BEFORE_SUMMARY = 8  # By then the step has been captured, if it can be.
 
 
-class AcceleratedTraining(StockClass):
+class AcceleratedTraining(TrainingGivesWay):
     """Overrides no method that calls callbacks directly, since some read the variables of their caller's caller."""
 
     stock_trainer: type
@@ -122,7 +123,7 @@ def accelerated_trainer(stock: Any, skip: Iterable[str] = (), trust: Iterable[st
     mixins, left_out = [AcceleratedTraining], {}
     for part, swap, feature, path in MIXINS:
         if verdict := plan.wants(swap) and feature.verdict():
-            module, _, mixin = path.partition(".")
+            module, _, mixin = path.rpartition(".")
             mixins.append(getattr(importlib.import_module(f"{__package__}.{module}"), mixin))
         else:
             left_out[part] = verdict

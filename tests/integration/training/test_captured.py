@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from ultralytics.models.yolo.detect import DetectionTrainer
-from ultralytics.utils.torch_utils import unwrap_model
 
 from tests.support import SMALL, causes_of, train_arguments
 from yolo11_fast.graph.pool import CudaPool
+from yolo11_fast.guard import memory
 from yolo11_fast.integration.trainer import accelerated_trainer
+from yolo11_fast.integration.training.average import unwrapped
 
+MIB = 2**20
 GRAPH, OPTIMIZER = "step graph", "optimizer step"
 # Four steps an epoch. In two epochs of warm-up, accumulation grows from 1 to 2.
 USUAL = {"epochs": 3, "batch": 2, "nbs": 4, "warmup_epochs": 2, "lr0": 1e-3, "warmup_bias_lr": 1e-3, "val": False}
@@ -49,8 +52,9 @@ class Run:
         self.replayed = "".join("+" if step.replayed else "-" for step in self.steps)
 
     def _record(self, trainer):
-        model, step = unwrap_model(trainer.model), getattr(trainer, "_captured_step", None)
-        seen = (dict(trainer.tloss), model.state_dict(), trainer.ema.ema.state_dict(), trainer.scaler.get_scale())
+        model, step = unwrapped(trainer.model), getattr(trainer, "_captured_step", None)
+        losses = dict(trainer.tloss) if isinstance(trainer.tloss, dict) else trainer.tloss.clone()
+        seen = (losses, model.state_dict(), trainer.ema.ema.state_dict(), trainer.scaler.get_scale())
         self.steps.append(Step(*copy.deepcopy(seen), replayed=step is not None and step.reason is None))
 
 
@@ -83,7 +87,10 @@ def at_batch(actions):
     return lambda trainer: actions.get(next(counter), lambda _: None)(trainer)
 
 
-@pytest.mark.parametrize(("optimizer", "tolerance"), [("SGD", 2e-3), ("MuSGD", 5e-2), ("AdamW", 5e-2)])
+@pytest.mark.parametrize(
+    ("optimizer", "tolerance"),
+    [("SGD", 2e-3), ("MuSGD", 5e-2), pytest.param("AdamW", 5e-2, marks=pytest.mark.both_versions)],
+)
 def test_warm_up_accumulation_and_a_skipped_step(counts, data, tmp_path, optimizer, tolerance):
     def overflow():
         scales = {3: lambda trainer: trainer.scaler.update(3e38), 4: lambda trainer: trainer.scaler.update(256.0)}
@@ -103,7 +110,7 @@ def test_warm_up_accumulation_and_a_skipped_step(counts, data, tmp_path, optimiz
     assert torch.equal(*(step.state["model.0.conv.weight"] for step in ours.steps[2:4]))
     assert counts["captures"] == 2 + (optimizer == "MuSGD")
     assert ours.notes[GRAPH] is None
-    assert (ours.notes[OPTIMIZER] is None) == ("SGD" in optimizer)
+    assert ours.notes.get(OPTIMIZER) is None
     assert "_fast_local_step" not in vars(ours.trainer.model)
 
 
@@ -168,7 +175,7 @@ def test_retry_after_running_out_of_memory_frees_the_graph(counts, data, tmp_pat
             return super().preprocess_batch(batch)
 
     ours, _ = both(data, tmp_path, stock=Tight, epochs=1, nbs=2, lr0=1e-4)
-    assert ours.replayed == "--+" + "-----+++"
+    assert ours.replayed == "--+" + "--++++++"
 
 
 def test_multi_scale_keeps_a_graph_for_each_size(counts, data, tmp_path):
@@ -238,14 +245,51 @@ def test_a_failed_capture_says_so_once_and_trains_on(counts, data, tmp_path, mon
     assert caplog.text.count("not permitted") == 1
 
 
-def test_graphs_make_way_for_validation(counts, data, tmp_path, monkeypatch):
+class Hoard:
+    """Holds memory as the loader's image cache does."""
+
+    def __init__(self):
+        self.pixels = torch.empty(200 * MIB, dtype=torch.uint8, device="cuda")
+        memory.hold(self, memory.Use.IMAGES, self.pixels.nbytes, self.pixels.device)
+
+    def give_back(self):
+        self.pixels = None
+
+
+@pytest.mark.parametrize("event", ["on_train_epoch_end", "on_val_batch_end", "on_train_batch_end"])
+def test_work_that_needs_our_memory_gets_it_once_and_images_go_before_graphs(room, data, tmp_path, event):
+    hoards, needs = [], []
+
+    def need(caller):
+        if hoards and not needs:
+            room(20 * MIB)
+            needs.append(torch.empty(100 * MIB, dtype=torch.uint8, device="cuda"))
+
+    def hoard(trainer):
+        hoards.extend([Hoard()] * trainer.epoch)
+
+    ours = Run(data, tmp_path, ours=True, epochs=2, val=True, callbacks={"on_train_epoch_start": hoard, event: need})
+    assert needs and hoards[0].pixels is None
+    assert ours.replayed == "--++++++"
+    assert _get_current_dispatch_mode() is None
+
+
+def test_graphs_stay_through_validation_until_it_needs_their_memory(room, data, tmp_path):
     held = []
+
+    def need(validator):
+        if len(held) == 1:
+            room(MIB)
+            torch.empty(memory.held_bytes() // 2, dtype=torch.uint8, device="cuda")
+            room(1024 * MIB)
+
     callbacks = {
-        "on_train_epoch_end": lambda _: monkeypatch.setattr(CudaPool, "spare_bytes", lambda _: 0),
-        "on_model_save": lambda trainer: held.append(len(trainer._captured_step._graphs)),
+        "on_train_epoch_end": lambda _: room(64 * MIB),
+        "on_val_start": need,
+        "on_fit_epoch_end": lambda trainer: held.append(len(trainer._captured_step._graphs)),
     }
-    assert Run(data, tmp_path, ours=True, epochs=1, callbacks=callbacks).replayed == "--++"
-    assert held == [0]
+    assert Run(data, tmp_path, ours=True, epochs=2, val=True, callbacks=callbacks).replayed == "--++++++"
+    assert held == [1, 0]
 
 
 def test_with_compile_the_report_says_why_there_is_no_graph(counts, data, tmp_path, monkeypatch):
@@ -255,14 +299,19 @@ def test_with_compile_the_report_says_why_there_is_no_graph(counts, data, tmp_pa
     assert (ours.notes[OPTIMIZER], counts["captures"]) == (None, 0)
 
 
+@pytest.mark.both_versions
 def test_the_bar_lags_but_ends_right_and_callbacks_see_the_true_losses(counts, data, tmp_path, monkeypatch):
     lines, true = [], []
     monkeypatch.setattr(
         "ultralytics.engine.trainer.TQDM.set_description", lambda _, text: lines.append(text.split()[2:5])
     )
     monkeypatch.setattr("yolo11_fast.integration.training.progress.REFRESH_SECONDS", 0)
-    record = {"on_train_batch_end": lambda trainer: true.append([f"{loss:.4g}" for loss in trainer.tloss.values()])}
-    Run(data, tmp_path, ours=True, epochs=1, callbacks=record)
+
+    def record(trainer):
+        losses = trainer.tloss
+        true.append([f"{loss:.4g}" for loss in (losses.values() if isinstance(losses, dict) else losses)])
+
+    Run(data, tmp_path, ours=True, epochs=1, callbacks={"on_train_batch_end": record})
     assert len({tuple(line) for line in true}) == 4
     assert lines[:4] == [true[0], true[0], true[1], true[3]]
 

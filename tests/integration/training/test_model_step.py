@@ -10,12 +10,11 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from ultralytics.nn.modules import Conv
-from ultralytics.nn.tasks import PoseModel, yaml_model_load
+from ultralytics.nn.tasks import DetectionModel, PoseModel, yaml_model_load
 from ultralytics.utils.loss import v8DetectionLoss
 
 from tests.support import SMALL, assert_same, causes_of, detection_model, kernel_calls, random_batch
-from yolo11_fast.integration.api import accelerate, restore
-from yolo11_fast.integration.training import capture_step
+from yolo11_fast.integration.api import accelerate, capture_step, restore
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.graph_safety import forbid_host_sync
 
@@ -25,7 +24,7 @@ LABEL_COUNTS = [(2, 3), (1, 4), (3, 1), (0, 0), (5, 0), (2, 2)]
 
 def pair(stock=None, device="cpu"):
     stock = (stock or detection_model()).to(device)
-    return capture_step(accelerate(copy.deepcopy(stock))), stock
+    return capture_step(copy.deepcopy(stock)), stock
 
 
 def compare_steps(ours, stock, steps, make_batch=random_batch, tolerance=2e-3):
@@ -119,6 +118,36 @@ def test_with_an_edited_loss_the_network_alone_is_captured(place):
     assert causes_of(ours)[LOSS]
 
 
+def test_under_a_models_own_loss_the_network_is_captured_and_the_loss_sees_stocks_batch(place):
+    class Own(DetectionModel):
+        calls = 0
+
+        def loss(self, batch, preds=None):
+            self.calls += 1
+            loss, items = super().loss(batch, preds)
+            return loss * self.calls / (1 + len(batch["cls"])), items
+
+    ours, stock = pair(detection_model(model_class=Own), place)
+    assert compare_steps(ours, stock, 5) == "--+++"
+    assert causes_of(ours) == {GRAPH: None, LOSS: "the model has a loss method of its own"}
+
+
+@pytest.mark.both_versions
+def test_a_criterion_that_the_loop_calls_itself_is_fused_beside_a_graph(place, counts):
+    stock = detection_model().to(place)
+    ours = copy.deepcopy(stock)
+    criteria = v8DetectionLoss(ours), v8DetectionLoss(stock)
+    capture_step(ours, criteria[0])
+    for step in range(4):
+        batch, seen = random_batch(LABEL_COUNTS[step], device=place), []
+        for network, criterion in zip((ours, stock), criteria, strict=True):
+            network.zero_grad()
+            (loss := criterion(network(batch["img"]), batch)[0].sum()).backward()
+            seen.append((loss, network.model[0].conv.weight.grad))
+        assert_same(*seen, 2e-3)
+    assert ours._fast_local_step.verdict and counts["captures"] == 2 and kernel_calls("detection_loss") >= 4
+
+
 def test_a_pose_model_has_its_network_captured(place):
     def with_keypoints(*args, **kwargs):
         batch = random_batch(*args, **kwargs)
@@ -170,8 +199,8 @@ def test_on_a_cpu_and_for_other_models_it_says_why_not():
     with dispatch.twins():
         ours(random_batch())
     assert "NVIDIA GPU" in causes_of(ours)[GRAPH]
-    with pytest.raises(TypeError, match="model: expected an accelerated Ultralytics network, got DetectionModel"):
-        capture_step(stock)
+    with pytest.raises(TypeError, match=r"model: expected an Ultralytics network .*, got Sequential"):
+        capture_step(stock.model)
 
 
 def train_one_rank(rank, store):

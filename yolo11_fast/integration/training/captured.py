@@ -2,79 +2,85 @@
 
 from typing import Any
 
-from torch import Tensor, nn
-from ultralytics.utils import RANK
-from ultralytics.utils.torch_utils import unwrap_model
-
-from yolo11_fast.graph.pool import device_obstacle
-from yolo11_fast.guard.verdict import unless, unsupported
+from yolo11_fast.guard.verdict import NOT_RUN, unsupported
+from yolo11_fast.integration import compat
 from yolo11_fast.integration.model import ModelSwap
 from yolo11_fast.integration.notes import note
-from yolo11_fast.integration.swap import StockClass
+from yolo11_fast.integration.training import ranks
+from yolo11_fast.integration.training.average import fuse_average, unwrapped
 from yolo11_fast.integration.training.check import fuse_optimizer
+from yolo11_fast.integration.training.events import TrainingEvents
 from yolo11_fast.integration.training.model_step import PART, ModelStep
-from yolo11_fast.integration.training.optimizer import FusedStepping
-from yolo11_fast.integration.training.progress import LossReader
+from yolo11_fast.integration.training.optimizer import FusedOptimizer
+from yolo11_fast.integration.training.progress import LossReader, feeds_a_bar
 
 OPTIMIZER_PART = "optimizer step"
+COMPILED = unsupported("with compile, the network runs through torch.compile and outside the model's loss")
 
 
-class CapturedTraining(StockClass):
+class CapturedTraining(TrainingEvents):
     """Replaces no method of the trainer: each of these calls the one behind it, be it stock or the user's."""
 
     _captured_step: ModelStep | None = None
+    _prepared: tuple[Any, ...] = ()
+    _shares_buckets = False
     _loss_reader: LossReader | None = None
     _running_losses: Any = None
 
     def build_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        self._shares_buckets = ranks.keep_gradients_in_buckets(self.model) or self._shares_buckets
         optimizer = super().build_optimizer(*args, **kwargs)
-        note(self, OPTIMIZER_PART, fuse_optimizer(optimizer))
+        # One that PyTorch has fused already takes few launches and reads nothing.
+        if not getattr(optimizer, "_step_supports_amp_scaling", False):
+            note(self, OPTIMIZER_PART, fuse_optimizer(optimizer, self.acceleration) and NOT_RUN)
         return optimizer
 
-    def _model_train(self) -> None:
-        """Comes before every epoch, after the callbacks that may replace the model or the optimizer."""
-        super()._model_train()
-        model = unwrap_model(self.model)
-        if self._captured_step is None or vars(model).get("_fast_local_step") is not self._captured_step:
-            self._attach_step(model)
-        elif self.args.time and getattr(model, "args", None) is self.args:
-            self._captured_step.accept_number_of_epochs()
-        if isinstance(self.optimizer, FusedStepping):
-            note(self, OPTIMIZER_PART, unless(self.optimizer.obstacle()))
-            if self.optimizer.orthogonalise.failed:
-                note(self, "Muon's graph", unless(self.optimizer.orthogonalise.reason), loud=True)
+    def _before_step(self) -> None:
+        super()._before_step()
+        # Callbacks may replace any of these, and the trainer halves its batch when memory runs out.
+        if (parts := (self.model, getattr(self, "ema", None), self.batch_size)) != self._prepared:
+            before, self._prepared = self._prepared, parts
+            fuse_average(parts[1], self.acceleration, owner=self)
+            if before[::2] != parts[::2]:
+                self._attach_step()
 
-    def _attach_step(self, model: nn.Module) -> None:
+    def _attach_step(self) -> None:
         self._detach_step()
-        if self.args.compile:
-            note(
-                self,
-                PART,
-                unsupported("with compile, the network runs through torch.compile and outside the model's loss"),
-            )
+        model = unwrapped(self.model)
+        if getattr(self.args, "compile", False):
+            note(self, PART, COMPILED)
         elif not isinstance(model, ModelSwap):
             note(self, PART, unsupported(f"the loss of a {type(model).__name__} is not swapped"))
         else:
-            self._captured_step = ModelStep(model, owner=self)
+            # Where False is the default, nobody has asked for it.
+            default = getattr(compat.STEP_GRAPH.get("DEFAULT_CFG"), "channels_last", False)
+            is_refused = getattr(self.args, "channels_last", None) is False and default is not False
+            self._captured_step = ModelStep(model, owner=self, channels_last=not is_refused)
+        if self._shares_buckets:
+            ranks.average_whole_buckets(self.model)
 
     def _detach_step(self) -> None:
         if self._captured_step is not None:
             self._captured_step.detach()
             self._captured_step = None
 
-    def _clear_memory(self, threshold: float | None = None) -> None:
-        """Comes with a threshold before validation and after an epoch, and without one when memory has run out."""
-        if self._captured_step is not None:
-            (self._captured_step.make_room if threshold else self._captured_step.release)()
-        super()._clear_memory(threshold)
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._shares_buckets:
+            homes = ranks.take_gradients_out_of_buckets(self.model)
+            if self._captured_step is not None:
+                self._captured_step.gradient_homes = homes
+        result = super().optimizer_step(*args, **kwargs)
+        if isinstance(self.optimizer, FusedOptimizer):
+            for part, verdict in self.optimizer.verdicts(OPTIMIZER_PART).items():
+                note(self, part, verdict)
+        return result
 
-    def _do_train(self) -> None:
-        try:
-            super()._do_train()
-        finally:
-            self._detach_step()
-            if isinstance(self.optimizer, FusedStepping):
-                self.optimizer.orthogonalise.release()
+    def _after_training(self) -> None:
+        super()._after_training()
+        self._detach_step()
+        self._prepared = ()
+        if isinstance(optimizer := getattr(self, "optimizer", None), FusedOptimizer):
+            optimizer.release()
 
     @property
     def tloss(self) -> Any:
@@ -85,12 +91,7 @@ class CapturedTraining(StockClass):
     def tloss(self, losses: Any) -> None:
         if losses is None:
             self._loss_reader = None
-        elif self._has_bar_to_feed(losses):
+        elif feeds_a_bar(losses):
             self._loss_reader = self._loss_reader or LossReader(len(self.train_loader))
             losses = self._loss_reader.follow(losses)
         self._running_losses = losses
-
-    def _has_bar_to_feed(self, losses: Any) -> bool:
-        if RANK > 0 or not isinstance(losses, dict) or not losses or device_obstacle(self.device):
-            return False
-        return all(isinstance(loss, Tensor) and loss.numel() == 1 for loss in losses.values())

@@ -1,18 +1,23 @@
-"""Swaps an optimizer once its fused step has matched its own, on copies of the weights."""
+"""Swaps an optimizer whose code is known. MuSGD must also match its fused step, on copies of the weights."""
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from ultralytics.optim import MuSGD
 
 from yolo11_fast.graph.pool import device_obstacle
 from yolo11_fast.guard.compare import MUON_STEP, OPTIMIZER_STEP
-from yolo11_fast.guard.verdict import AGREES, Verdict, attempt, differs, unless, unsupported
+from yolo11_fast.guard.recognise import Role
+from yolo11_fast.guard.verdict import AGREES, Verdict, agrees, attempt, differs, unless, unsupported
+from yolo11_fast.integration import compat
+from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import swap_in
-from yolo11_fast.integration.training.optimizer import FusedStepping
+from yolo11_fast.integration.training.optimizer import TABLE, FusedAdam, FusedSgd
 
 # A run starts at a rate of zero, and its decay is too slight to show. With these, every term of a step counts.
 RATE, MOMENTUM, DECAY, GRADIENT_SIZE = 0.1, 0.8, 0.25, 0.01
@@ -20,23 +25,64 @@ RATE, MOMENTUM, DECAY, GRADIENT_SIZE = 0.1, 0.8, 0.25, 0.01
 OVERFLOWS = (False, False, True, False)
 
 
-def fuse_optimizer(optimizer: Any) -> Verdict:
-    """Swap `optimizer` if it agrees. This must come before a scheduler takes hold of its `step`."""
-    name = type(optimizer).__name__
-    if getattr(optimizer, "_step_supports_amp_scaling", False):
-        return unsupported(f"PyTorch's fused {name} already takes few launches and reads nothing")
-    if type(optimizer) not in (torch.optim.SGD, MuSGD) or "step" in vars(optimizer):
-        return unsupported(f"only plain SGD and MuSGD are fused, and this is {name}")
+def fuse_optimizer(optimizer: Any, plan: Plan) -> Verdict:
+    """This must come before a scheduler takes hold of the optimizer's `step`."""
+    kind = type(optimizer)
+    role, fused = _PYTORCHS.get(kind, (MUSGD, FusedSgd))
+    if role is MUSGD and not hasattr(optimizer, "muon"):
+        return unsupported(f"only plain SGD, MuSGD, Adam and AdamW are fused, and this is {kind.__name__}")
+    if "step" in vars(optimizer):
+        return unsupported("the optimizer's step is replaced")
+    verdict = unless(device_obstacle(_weights(optimizer)[0].device)) and plan.recognise(role, kind)
+    if verdict and role is MUSGD:
+        verdict = attempt(lambda: _compare(optimizer))
+    if verdict:  # It keeps the very graph that was checked.
+        vars(swap_in(optimizer, fused)).update(
+            _fast_plan=plan, _fast_role=role, _fast_local_muon=verdict.facts.get("graph")
+        )
+    return verdict
 
-    def check_and_swap() -> Verdict:
-        ours, stock = swap_in(_replica(optimizer), FusedStepping), _replica(optimizer)
-        if wrong := _disagreement(ours, stock):
-            return differs(f"the fused step disagreed with {name} in its {wrong}")
-        swap_in(optimizer, FusedStepping)._fast_local_muon = ours.orthogonalise  # The very graph that was checked.
-        return AGREES
 
-    obstacle = device_obstacle(_weights(optimizer)[0].device) or FusedStepping.obstacle(optimizer)
-    return unless(obstacle) and attempt(check_and_swap)
+def _compare(optimizer: Any) -> Verdict:
+    ours, stock = swap_in(_replica(optimizer), FusedSgd), _replica(optimizer)
+    if wrong := _disagreement(ours, stock):
+        return differs(f"the fused step disagreed with {type(optimizer).__name__} in its {wrong}")
+    return agrees(graph=ours.orthogonalise)
+
+
+def _probe(kind: Any) -> Verdict:
+    shapes = (16, 3, 3, 3), (24, 16, 1, 1), (20, 6), (8, 8, 3, 1), (5,)
+    *matrices, vector = (nn.Parameter(torch.randn(shape) / 8) for shape in shapes)
+    for nesterov in (True, False):
+        groups = [{"params": matrices, "use_muon": True}, {"params": [vector]}]
+        _compare(kind(groups, weight_decay=DECAY, nesterov=nesterov, muon=0.2, sgd=0.7)).require()
+    return AGREES
+
+
+def _examples(networks: Sequence[nn.Module]) -> Iterator[Any]:
+    with suppress(ImportError, AttributeError):
+        yield compat.find("optim:MuSGD")
+
+
+def _pytorchs(kind: type, module: str) -> Role:
+    """PyTorch's own step is known for as long as nobody has replaced a part of it."""
+    home, names = (
+        import_module(f"torch.optim.{module}"),
+        (module, f"_multi_tensor_{module}", f"_single_tensor_{module}"),
+    )
+    library = ((kind, "step"), *((home, name) for name in names))
+    return Role(f"PyTorch's {kind.__name__}", None, TABLE, (), lambda _: AGREES, lambda _: (), library=library)
+
+
+MUSGD = Role("MuSGD's step", None, TABLE, ("step",), _probe, _examples)
+_PYTORCHS: dict[type, tuple[Role, type]] = {
+    kind: (_pytorchs(kind, module), fused)
+    for kind, module, fused in (
+        (torch.optim.SGD, "sgd", FusedSgd),
+        (torch.optim.Adam, "adam", FusedAdam),
+        (torch.optim.AdamW, "adam", FusedAdam),
+    )
+}
 
 
 def _weights(optimizer: Any) -> list[Tensor]:

@@ -1,8 +1,9 @@
-"""The captured step that stands in for an accelerated model's `loss`."""
+"""The captured step of an Ultralytics model: network and loss together, or else the network alone."""
 
-from collections.abc import Hashable
+import sys
+from collections.abc import Callable, Hashable
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,48 +11,33 @@ from torch import Tensor, nn
 from yolo11_fast.graph import CapturedStep
 from yolo11_fast.graph.arguments import Call
 from yolo11_fast.graph.pool import CudaPool, device_obstacle
-from yolo11_fast.graph.rehearsal import NotCapturableError
-from yolo11_fast.graph.replayer import NotNowError
 from yolo11_fast.graph.step_graph import StepGraph
-from yolo11_fast.graph.trial import SCALES, Trial
-from yolo11_fast.guard.compare import at_falling_scales
-from yolo11_fast.guard.verdict import NOT_RUN, Kind, Verdict, attempt, unless
+from yolo11_fast.graph.trial import Trial
+from yolo11_fast.graph.weights import Weights
+from yolo11_fast.guard.verdict import AGREES, NOT_RUN, Kind, Verdict, attempt, differs, unsupported
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.model import ModelSwap
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import as_stock
 
-Model = TypeVar("Model", bound=nn.Module)
 Batch = dict[str, Any]
 PART, LOSS_PART = "step graph", "loss inside the step graph"
 CHECKED_IMAGES = 2  # Stock needs more memory than we do.
-PADDING = {"batch_idx": -1, "cls": 0, "bboxes": 0}
-# Entries for plots and metrics. They differ in every batch, so no graph could hold them.
-DESCRIPTIONS = ("im_file", "ori_shape", "resized_shape", "ratio_pad", "rect_shape")
-
-
-def capture_step(model: Model) -> Model:
-    """Make `model(batch)` replay its forward pass, loss and backward pass from CUDA graphs, and return `model`.
-
-    `model` is an accelerated Ultralytics network, such as `accelerate(YOLO(...)).model`. `restore` undoes this too.
-    """
-    if not isinstance(model, ModelSwap):
-        raise TypeError(f"model: expected an accelerated Ultralytics network, got {type(model).__name__}")
-    ModelStep(model, owner=model)
-    return model
+OWN_LOSS = unsupported("the model has a loss method of its own")
 
 
 class ModelStep(CapturedStep):
-    """Attaches itself to `model`, and tells `report` about itself through `owner`.
+    """Attaches itself to `model`, whose `loss` and `predict` then come here. It tells `report` through `owner`."""
 
-    Where the criterion cannot be captured, as for masks, keypoints or an edited loss, the network alone is.
-    """
-
-    def __init__(self, model: Any, owner: object) -> None:
-        super().__init__(self._run, model, padded=PADDING)
+    def __init__(self, model: Any, owner: object, *, channels_last: bool = True) -> None:
+        # Ultralytics keeps that format from Windows, where it was found to be slower.
+        super().__init__(self._run, _layers_of(model), channels_last=channels_last and sys.platform != "win32")
         self.model, self._owner = model, owner
+        self._layers: list[Any] = _parts_of(model)
         self._settings: Hashable = None
-        self._agrees_with_stock: bool | None = None
+        self._beside_stock = NOT_RUN
+        self._with_loss = AGREES  # Until a graph with the loss in it has been refused.
+        self._is_inside = False  # Whether `predict` is being called on behalf of `loss`, uncaptured or for a capture.
         model._fast_local_step = self
         note(owner, PART, NOT_RUN)
 
@@ -60,76 +46,83 @@ class ModelStep(CapturedStep):
         if vars(self.model).get("_fast_local_step") is self:
             del self.model._fast_local_step
 
-    def accept_number_of_epochs(self) -> None:
-        """With `time`, the trainer estimates it anew after each epoch, in the arguments that the model holds."""
-        if self._watch:
-            self._watch.accept(self.model.args, "epochs")
-
-    def __call__(self, batch: Batch) -> Any:
-        if not (torch.is_grad_enabled() and self.model.training):
-            return self.model.uncaptured_loss(batch)
-        loss_obstacle, obstacle = self._obstacles(batch)
-        inputs = {"img": batch.get("img")} if loss_obstacle else self._with_labels(batch)
-        call = Call((inputs,), {}, PADDING)
-        graph = None if obstacle else self._step_graph_for(call)
-        # An odd batch between replays is not worth a line in the report.
-        note(self._owner, PART, unless(obstacle or (None if self._graphs else self.reason)), loud=self.failed)
-        if graph is None:
-            return self._stock_loss(batch) if self._agrees_with_stock is False else self.model.uncaptured_loss(batch)
-        note(self._owner, LOSS_PART, unless(loss_obstacle))
-        result = graph(call, self._turns)
-        if loss_obstacle:
-            return self.model.uncaptured_loss(batch, result)
-        criteria.poll_label_errors(self.model.criterion)
-        return result
-
-    def _obstacles(self, batch: Batch) -> tuple[str | None, str | None]:
-        """Why the loss cannot be captured, and why nothing can."""
+    def loss(self, batch: Batch) -> Any:
         model = self.model
-        if not isinstance(batch.get("img"), Tensor):
-            return "the batch has no images", "the batch has no images"
-        if obstacle := device_obstacle(batch["img"].device):
-            return obstacle, obstacle
-        capture = criteria.capture_of(model.prepare_criterion())
-        loss_obstacle = None if capture.verdict else capture.verdict.cause
-        if capture.verdict and capture.labels(batch, batch["img"].device).keys() != PADDING.keys():
-            loss_obstacle = "its labels are not only boxes"
-        settings = model._fast_plan.kernels, None if loss_obstacle else capture.key
-        if settings != self._settings:
+        if not (torch.is_grad_enabled() and model.training and model.has_plain_loss()):
+            if self._graphs and torch.is_grad_enabled() and model.training:
+                note(self._owner, LOSS_PART, OWN_LOSS)
+            return model.uncaptured_loss(batch)  # This comes back to `predict`.
+        images, criterion = batch["img"], model.prepare_criterion()
+        if obstacle := device_obstacle(images.device):
+            note(self._owner, PART, unsupported(obstacle))
+            return self._as_checked(model.uncaptured_loss, batch)
+        capture = criteria.capture_of(criterion)
+        if not (verdict := capture.verdict and self._with_loss):
+            if self.failed:
+                return self._as_checked(model.uncaptured_loss, batch)
+            predictions = self.predict(images)
+            if self._graphs:
+                note(self._owner, LOSS_PART, verdict)
+            return model.uncaptured_loss(batch, predictions)
+        if (settings := (criterion, capture.key)) != self._settings:
             self._settings = settings
             self.release()
-        return loss_obstacle, None if model.has_plain_loss() else loss_obstacle
+        call = Call(({"img": images, **capture.labels(batch, images.device)},), {}, capture.padding)
+        if (graph := self._noted_graph_for(call)) is None:
+            return self._as_checked(model.uncaptured_loss, batch)
+        note(self._owner, LOSS_PART, AGREES)
+        result = self._replay(graph, call)
+        criteria.poll_label_errors(criterion)
+        return result
 
-    def _with_labels(self, batch: Batch) -> Batch:
-        """The entries that the loss may read. Any other, such as a data set's own ids, would keep graphs away."""
-        plain = self.model.has_plain_loss()
-        names = batch.keys() & {"img", *PADDING} if plain else batch.keys() - DESCRIPTIONS
-        inputs = {name: batch[name] for name in sorted(names)}
-        labels = {name: inputs[name].to(batch["img"].device, non_blocking=True) for name in PADDING if name in inputs}
-        return inputs | labels
+    def predict(self, images: Tensor) -> Any:
+        if self._is_inside or not (torch.is_grad_enabled() and self.model.training):
+            return self._predict(images)
+        graph = self._noted_graph_for(call := Call(({"img": images},), {}, {}))
+        return self._as_checked(self._predict, images) if graph is None else self._replay(graph, call)
+
+    def _predict(self, images: Tensor) -> Any:
+        return super(ModelSwap, self.model).predict(images)
+
+    def _noted_graph_for(self, call: Call) -> StepGraph | None:
+        if (parts := _parts_of(self.model)) != self._layers:
+            self.release()
+            self._module, self._layers = _layers_of(self.model), parts
+        graph, with_loss = self._step_graph_for(call), len(call.leaves) > 1
+        if self.failed and with_loss and self._with_loss and self._beside_stock.kind is not Kind.DIFFERS:
+            self.failed, self._with_loss, self._patience = False, self.verdict, 1
+        else:  # An odd batch between replays is not worth a line in the report.
+            note(self._owner, PART, AGREES if self._graphs else self.verdict, loud=self.failed)
+        return graph
+
+    def _as_checked(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Uncaptured, and as stock if the fused network has disagreed with it."""
+        if self._beside_stock.kind is not Kind.DIFFERS:
+            return self._uncaptured(self._inside, function, argument)
+        with as_stock():
+            return self._inside(function, argument)
+
+    def _inside(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        before, self._is_inside = self._is_inside, True
+        try:
+            return function(argument)
+        finally:
+            self._is_inside = before
 
     def _run(self, inputs: Batch) -> Any:
-        return self.model.forward(inputs["img"]) if len(inputs) == 1 else self.model.uncaptured_loss(inputs)
-
-    def _stock_loss(self, batch: Batch) -> Any:
-        with as_stock():
-            return self.model.uncaptured_loss(batch)
+        return self._predict(inputs["img"]) if len(inputs) == 1 else self._inside(self.model.uncaptured_loss, inputs)
 
     def _try_capture(self, call: Call, signature: Hashable) -> StepGraph | None:
-        criteria.raise_label_errors(self.model.criterion)  # In warm-up, the error would pass for a failed capture.
+        # In warm-up, the error would pass for a failed capture.
+        criteria.raise_label_errors(getattr(self.model, "criterion", None))
         return super()._try_capture(call, signature)
 
     def _capture(self, call: Call, pool: CudaPool) -> StepGraph | None:
         graph = super()._capture(call, pool)
-        if graph is not None and self._agrees_with_stock is None and self.model.has_plain_loss():
-            verdict = attempt(
-                lambda: self._compare_with_stock(call.run(itemgetter("img"))[:CHECKED_IMAGES], graph.rehearsal.draws)
-            )
-            if verdict.kind is Kind.UNCHECKED:
-                raise NotNowError(verdict.cause)
-            self._agrees_with_stock = bool(verdict)
-            if not verdict:
-                raise NotCapturableError(f"{verdict.cause}, so it runs stock too")
+        if graph is not None and not self._beside_stock:
+            images = call.run(itemgetter("img"))[:CHECKED_IMAGES]
+            self._beside_stock = verdict = attempt(lambda: self._compare_with_stock(images, graph.rehearsal.draws))
+            (differs(f"{verdict.cause}, so it runs stock too") if verdict.kind is Kind.DIFFERS else verdict).require()
         return graph
 
     def _compare_with_stock(self, images: Tensor, draws: bool) -> Verdict:
@@ -140,13 +133,25 @@ class ModelStep(CapturedStep):
 
         def stock(images: Tensor) -> Any:
             with as_stock():
-                return self.model.forward(images)
+                return self._predict(images)
 
-        trial = Trial(self.model, Call((images,), {}, {}), draws)
-        passes = trial.uncaptured(self.model.forward), trial.uncaptured(stock), trial.uncaptured(stock, jittered=True)
+        trial = Trial(stock, self._module, Weights(self._module), Call((images,), {}, {}), draws)
+        ours = trial.uncaptured(self._predict, Weights(self._module, channels_last=self._channels_last))
+        return trial.verdict(ours, "the fused network disagreed with stock")
 
-        def compare(scale: float) -> Verdict:
-            ours, expected, jittered = (trial.observe(run, scale) for run in passes)
-            return trial.compare(ours, expected, jittered, "the fused network disagreed with stock")
 
-        return at_falling_scales(compare, SCALES)
+def _parts_of(model: Any) -> list[Any]:
+    """A faulty kernel changes the last, after which blocks run as stock."""
+    return [*model._modules.values(), id(getattr(model, "save", None)), model._fast_plan.kernels]
+
+
+def _layers_of(model: Any) -> nn.Module:
+    """The model without its criterion, hooks and notes, which may change at every step and are in no graph.
+
+    Whatever else the captured code reads of the model is found and watched when it is first run.
+    """
+    layers = nn.Module()
+    children = {name: child for name, child in model._modules.items() if name != "criterion"}
+    vars(layers).update(_parameters=model._parameters, _buffers=model._buffers, _modules=children)
+    vars(layers)["save"] = getattr(model, "save", None)
+    return layers

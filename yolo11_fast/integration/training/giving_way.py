@@ -1,0 +1,81 @@
+"""When the training loop may run out of memory that we hold. Steady steps are spared the cost of watching for it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from yolo11_fast.guard import memory
+from yolo11_fast.integration.training.events import TrainingEvents
+
+NEARLY_FULL = 0.05  # The share of the card that is still free.
+
+
+class TrainingGivesWay(TrainingEvents):
+    """Gives way between epochs, in an epoch's first step, in a step larger than any before, and on a full card."""
+
+    _giving_way: memory.GivingWay | None = None
+    _is_first_step = True
+    _largest_step = (0, 0)  # Pixels and labels.
+    _spare_for_validation: int | None = None  # With so many bytes, it has run without asking for ours.
+
+    def _give_way(self, wanted: bool) -> None:
+        if wanted and self._giving_way is None and self.device.type == "cuda" and memory.held_bytes():
+            self._giving_way = memory.GivingWay()
+            self._giving_way.__enter__()
+        elif not wanted and self._giving_way is not None and _get_current_dispatch_mode() is self._giving_way:
+            self._giving_way.__exit__(None, None, None)
+            self._giving_way = None
+
+    def _before_epoch(self) -> None:
+        super()._before_epoch()
+        self._give_way(False)  # Workers that are forked now would inherit the mode.
+        self._is_first_step = True
+
+    def _before_step(self) -> None:
+        super()._before_step()
+        if self.device.type != "cuda" or not memory.held_bytes():
+            return self._give_way(False)
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        is_full = memory.free_bytes(self.device) < NEARLY_FULL * total
+        if is_full:  # Images are not worth slower steps.
+            memory.give_back(memory.Use.IMAGES)
+        self._give_way(is_full or self._is_first_step)
+        self._is_first_step = False
+        return None
+
+    def preprocess_batch(self, *args: Any, **kwargs: Any) -> Any:
+        batch = super().preprocess_batch(*args, **kwargs)
+        if isinstance(batch, dict):
+            pixels, labels = (_elements(batch.get(name)) for name in ("img", "cls"))
+            if pixels > self._largest_step[0] or labels > self._largest_step[1]:
+                self._largest_step = max(pixels, self._largest_step[0]), max(labels, self._largest_step[1])
+                self._give_way(True)
+        return batch
+
+    def _after_epoch(self) -> None:
+        super()._after_epoch()
+        self._give_way(True)
+
+    def validate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._giving_way is None:
+            return super().validate(*args, **kwargs)
+        held, spare = memory.held_bytes(), memory.spare_bytes(self.device)
+        # Its needs vary a little with what the network has learnt, so it must also have ample room.
+        self._give_way(self._spare_for_validation is None or spare < max(self._spare_for_validation, 2 * held))
+        try:
+            result = super().validate(*args, **kwargs)
+        finally:
+            self._give_way(True)
+        if memory.held_bytes() >= held:
+            self._spare_for_validation = min(spare, self._spare_for_validation or spare)
+        return result
+
+    def _after_training(self) -> None:
+        super()._after_training()
+        self._give_way(False)
+
+
+def _elements(value: object) -> int:
+    return value.numel() if isinstance(value, Tensor) else 0
