@@ -19,7 +19,7 @@ from yolo11_fast.verify.graph_safety import forbid_host_sync
 
 SHAPES = [(16, 3, 3, 3), (24, 16, 1, 1), (12, 1, 3, 3), (1, 16, 1, 1), (20, 6), (8, 8, 3, 1), (24, 16, 1, 1)]
 MuSGD = getattr(find_spec("ultralytics.optim") and import_module("ultralytics.optim"), "MuSGD", None)
-KINDS = pytest.mark.parametrize("kind", filter(None, [torch.optim.SGD, torch.optim.AdamW, MuSGD]))
+KINDS = pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW, *filter(None, [MuSGD])])
 needs_muon = pytest.mark.skipif(MuSGD is None, reason="this release has no MuSGD")
 
 

@@ -1,5 +1,6 @@
 """When the training loop may run out of memory that we hold. Steady steps are spared the cost of watching for it."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from yolo11_fast.guard import memory
 from yolo11_fast.integration.training.events import TrainingEvents
 
-NEARLY_FULL = 0.05  # The share of the card that is still free.
+NEARLY_FULL, AMPLE = 0.05, 0.25  # Shares of the card that are still free.
 
 
 class TrainingGivesWay(TrainingEvents):
@@ -19,6 +20,10 @@ class TrainingGivesWay(TrainingEvents):
     _is_first_step = True
     _largest_step = (0, 0)  # Pixels and labels.
     _spare_for_validation: int | None = None  # With so many bytes, it has run without asking for ours.
+
+    @cached_property
+    def _total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1]
 
     def _give_way(self, wanted: bool) -> None:
         if wanted and self._giving_way is None and self.device.type == "cuda" and memory.held_bytes():
@@ -37,8 +42,7 @@ class TrainingGivesWay(TrainingEvents):
         super()._before_step()
         if self.device.type != "cuda" or not memory.held_bytes():
             return self._give_way(False)
-        total = torch.cuda.get_device_properties(self.device).total_memory
-        is_full = memory.free_bytes(self.device) < NEARLY_FULL * total
+        is_full = memory.free_bytes(self.device) < NEARLY_FULL * self._total_bytes
         if is_full:  # Images are not worth slower steps.
             memory.give_back(memory.Use.IMAGES)
         self._give_way(is_full or self._is_first_step)
@@ -63,7 +67,8 @@ class TrainingGivesWay(TrainingEvents):
             return super().validate(*args, **kwargs)
         held, spare = memory.held_bytes(), memory.spare_bytes(self.device)
         # Its needs vary a little with what the network has learnt, so it must also have ample room.
-        self._give_way(self._spare_for_validation is None or spare < max(self._spare_for_validation, 2 * held))
+        enough = self._spare_for_validation
+        self._give_way(enough is None or spare < max(enough, AMPLE * self._total_bytes))
         try:
             result = super().validate(*args, **kwargs)
         finally:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from yolo11_fast.graph import CapturedStep
 from yolo11_fast.graph.arguments import Call
 from yolo11_fast.graph.pool import CudaPool, device_obstacle
+from yolo11_fast.graph.replayer import WAITING
 from yolo11_fast.graph.step_graph import StepGraph
 from yolo11_fast.graph.trial import Trial
 from yolo11_fast.graph.weights import Weights
@@ -90,7 +91,8 @@ class ModelStep(CapturedStep):
             self._module, self._layers = _layers_of(self.model), parts
         graph, with_loss = self._step_graph_for(call), len(call.leaves) > 1
         if self.failed and with_loss and self._with_loss and self._beside_stock.kind is not Kind.DIFFERS:
-            self.failed, self._with_loss, self._patience = False, self.verdict, 1
+            self._with_loss = self.verdict
+            self.failed, self._patience, self._waiting = False, 1, WAITING
         else:  # An odd batch between replays is not worth a line in the report.
             note(self._owner, PART, AGREES if self._graphs else self.verdict, loud=self.failed)
         return graph
