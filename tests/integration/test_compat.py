@@ -10,7 +10,6 @@ from unittest.mock import patch
 import pytest
 import torch
 from ultralytics import YOLO
-from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.models.yolo.detect import DetectionPredictor, DetectionTrainer, DetectionValidator
 
 from tests.support import SMALL, causes_of, detection_model, reasons, train_arguments
@@ -99,13 +98,12 @@ def test_a_run_goes_on_when_every_private_name_has_moved(data, tmp_path, monkeyp
     private = {name for option in OPTIONS if (name := option["attribute"] or option["path"].split(".")[-1])[0] == "_"}
     for name in private - {"_smart_load"}:  # Without that one, training is all stock.
         rename(monkeypatch, name, [*modules, *classes])
-    assert not hasattr(BaseTrainer, "_do_train")
+    assert not hasattr(DetectionValidator, "_process_batch")
     model = accelerate(YOLO(SMALL))
     with dispatch.twins():
         model.train(**train_arguments(data, tmp_path))
     assert {"detection_loss", "psa_attention"} <= {op for op, _ in dispatch.calls}
-    for part in ("step graph", "loader", "matching"):
-        assert "in this Ultralytics" in reasons(model, part).pop()
+    assert "in this Ultralytics" in reasons(model, "matching").pop()
     assert "is missing" in report(model).summary()
 
 

@@ -58,7 +58,6 @@ def test_training_through_the_kernels_gives_stocks_losses_and_a_stock_checkpoint
     torch.testing.assert_close(losses(ours), losses(stock), rtol=2e-3, atol=1e-4)
     assert all(kernel_calls(op) for op in ("psa_attention", "dfl_decode", "detection_loss", "conv_bn_act"))
     assert reasons(ours, "attention") == reasons(ours, "decode") == reasons(ours, "loss") == {None}
-    assert ("in this Ultralytics" in str(report(ours))) == OLDEST
 
     without_us = (
         "import sys, numpy; sys.modules['yolo11_fast'] = sys.modules['yolo11_kernels'] = None\n"

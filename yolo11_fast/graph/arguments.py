@@ -11,6 +11,7 @@ from yolo11_fast.graph.pool import device_obstacle
 from yolo11_fast.graph.tensors import copy_all, images_in, layout, tensors_in
 from yolo11_fast.guard.watch import PLAIN
 from yolo11_fast.ops import dispatch
+from yolo11_fast.versions import autocast_dtype
 
 
 class Call:
@@ -102,7 +103,3 @@ class StaticArguments:
 
     def versions(self) -> list[int]:
         return [tensor._version for tensor in tensors_in(self.leaves)]
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from yolo11_fast.graph.arguments import Call, StaticArguments, autocast_dtype
+from yolo11_fast.graph.arguments import Call, StaticArguments
 from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.graph.rehearsal import restoring
 from yolo11_fast.graph.replayer import NO_ROOM, Replayer
@@ -21,6 +21,7 @@ from yolo11_fast.graph.weights import Weights
 from yolo11_fast.guard import memory
 from yolo11_fast.guard.verdict import Declined, is_out_of_memory, unchecked, unsupported
 from yolo11_fast.guard.watch import Watch
+from yolo11_fast.versions import autocast_dtype
 
 LEAST_CAPACITY = 64
 MOST_STAGED = 4
@@ -106,7 +107,7 @@ class CapturedStep(Replayer[StepGraph]):
         ):
             with torch.autocast(call.device.type, dtype, dtype is not None):
                 outputs = differentiable(tree_leaves(call.run(self._function)))
-            view_of = dict(zip(weights.parameters, views, strict=True))
+            view_of: dict[Tensor, Tensor] = dict(zip(weights.parameters, views, strict=True))
             used = [place for place, gradient in enumerate(incoming) if gradient is not None]
             return torch.autograd.grad(
                 [outputs[place] for place in used],

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from yolo11_fast.graph.arguments import Call, StaticArguments, autocast_dtype
+from yolo11_fast.graph.arguments import Call, StaticArguments
 from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.graph.rehearsal import refusal, rehearse
 from yolo11_fast.graph.tensors import copies, copy_all, tensors_in
 from yolo11_fast.graph.trial import Trial, differentiable, differentiate, probing_gradient
 from yolo11_fast.graph.weights import Usage, Weights, find_usage
 from yolo11_fast.ops.side_stream import gradients_of
+from yolo11_fast.versions import autocast_dtype
 
 DISAGREED = "the replayed graph disagreed with the uncaptured step"
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from yolo11_fast.graph.arguments import Call, autocast_dtype
+from yolo11_fast.graph.arguments import Call
 from yolo11_fast.graph.rehearsal import restoring
 from yolo11_fast.graph.tensors import images_in, tensors_in
 from yolo11_fast.graph.weights import Weights
 from yolo11_fast.guard.compare import OVERFLOWED, at_falling_scales, close_in_norm, rounding_of
 from yolo11_fast.guard.verdict import Declined, Kind, Verdict
 from yolo11_fast.guard.watch import Watch
+from yolo11_fast.versions import autocast_dtype
 
 # Loss scales to try, until the gradients are finite. A scaler's own first one overflows, which would prove nothing.
 SCALES = (1024.0, 32.0, 1.0, 1 / 32)

@@ -45,9 +45,9 @@ class Weights:
     def changes_format(self) -> bool:
         return bool(self._stacks)
 
-    def _new_stack(self, indices: list[int], **options: Any) -> Tensor:
+    def _new_stack(self, indices: list[int], dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         first, filters = self.parameters[indices[0]], sum(len(self.parameters[index]) for index in indices)
-        return torch.empty((filters, *first.shape[1:]), **{"dtype": first.dtype, "device": first.device} | options)
+        return torch.empty(filters, *first.shape[1:], device=first.device, dtype=dtype or first.dtype, **options)
 
     def _parts(self, stack: Tensor, indices: list[int]) -> dict[int, Tensor]:
         return dict(zip(indices, stack.split([len(self.parameters[index]) for index in indices]), strict=True))
@@ -79,7 +79,7 @@ class Weights:
         """The parameters' values. Those in `casts` are converted together, in place of one launch each."""
         values = [parameter.detach() for parameter in self.parameters]
         stacks = [
-            (self._new_stack(members, dtype=dtype or values[stack[0]].dtype), members)
+            (self._new_stack(members, dtype), members)
             for stack in self._stacks
             for dtype in dict.fromkeys(map(casts.get, stack))
             for members in [[index for index in stack if casts.get(index) == dtype]]

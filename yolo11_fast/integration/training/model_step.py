@@ -54,7 +54,7 @@ class ModelStep(CapturedStep):
                 note(self._owner, LOSS_PART, OWN_LOSS)
             return model.uncaptured_loss(batch)  # This comes back to `predict`.
         images, criterion = batch["img"], model.prepare_criterion()
-        if obstacle := device_obstacle(images.device):
+        if obstacle := device_obstacle(images.device) if isinstance(images, Tensor) else "its images are no tensor":
             note(self._owner, PART, unsupported(obstacle))
             return self._as_checked(model.uncaptured_loss, batch)
         capture = criteria.capture_of(criterion)
@@ -83,7 +83,7 @@ class ModelStep(CapturedStep):
         return self._as_checked(self._predict, images) if graph is None else self._replay(graph, call)
 
     def _predict(self, images: Tensor) -> Any:
-        return super(ModelSwap, self.model).predict(images)
+        return super(ModelSwap, self.model).predict(images)  # type: ignore[misc]
 
     def _noted_graph_for(self, call: Call) -> StepGraph | None:
         if (parts := _parts_of(self.model)) != self._layers:

@@ -27,6 +27,7 @@ PLAIN_SGD: Group = {"weight_decay": 0.0, "dampening": 0.0, "nesterov": False, "m
 
 
 class FusedOptimizer(Swap, StockClass):
+    param_groups: list[Group]
     _fast_plan: Plan
     _fast_role: Role | None = None  # None in a check, where the code is not known yet.
     _fast_local_verdict = NOT_RUN  # On the latest step.
@@ -80,11 +81,11 @@ class FusedAdam(FusedOptimizer):
     def _fused_step(self) -> None:
         groups = self.param_groups
         for weight in (weight for group in groups for weight in group["params"] if weight.grad is not None):
-            if weight.ndim > 1 and not same_layout(weight, weight.grad):
-                weight.grad = _laid_out_like(weight, weight.grad)
             # A checkpoint, or a stock step, brings its count on the host, and perhaps another memory format.
-            if (state := self.state.get(weight)) and state["step"].device != weight.device:
+            if (state := self.state.get(weight, {})) and state["step"].device != weight.device:
                 state["step"] = state["step"].to(weight.device, torch.float32)
+            if weight.ndim > 1:
+                weight.grad = _laid_out_like(weight, weight.grad)
                 state |= {name: _laid_out_like(weight, held) for name, held in state.items() if name != "step"}
         self.param_groups = [group | {"fused": True, "foreach": False} for group in groups]
         try:
