@@ -20,6 +20,7 @@ from ultralytics.nn.autobackend import AutoBackend
 from tests.integration.inference.support import SAME_LAYOUT, assert_equal, device_argument, network
 from tests.support import causes_of, kernel_calls
 from yolo11_fast import accelerate, ops
+from yolo11_fast.guard import memory
 from yolo11_fast.guard.verdict import NOT_RUN, Checks
 from yolo11_fast.integration import compat
 from yolo11_fast.integration.inference import check
@@ -392,3 +393,28 @@ def test_a_replay_leaves_the_heads_grid_as_a_call_would_and_follows_an_edit_to_i
     for head in heads:
         head.anchors = head.anchors + 0.25
     assert not replaying(stock, ours, calls=1)
+    assert "edited" in (replaying(stock, ours, calls=2) or causes_of(ours)[GRAPH])
+
+
+class Hungry(torch.nn.Module):
+    def forward(self, x):
+        return x + x.new_zeros(10 << 20)[0]  # 40 MiB.
+
+
+def test_graphs_give_their_memory_to_a_postprocess_that_needs_it(pair, graphs, room):
+    class Greedy(DetectionPredictor):
+        floats = 1
+
+        def postprocess(self, preds, img, orig_imgs):
+            img.new_empty(self.floats)
+            return super().postprocess(preds, img, orig_imgs)
+
+    model = network()
+    model.model[0].act = Hungry()
+    stock, ours = pair(cls=Greedy, model=model)
+    assert replaying(stock, ours)
+    room(20 << 20)
+    assert len(ours(picture())[0].boxes) and notes_of(ours)[GRAPH]
+    Greedy.floats = 10 << 20
+    assert_same_results(stock, ours, picture())
+    assert not replaying(stock, ours, calls=1) and notes_of(ours)[GRAPH] == memory.GAVE_WAY

@@ -6,16 +6,12 @@ from yolo11_fast.guard.verdict import Verdict
 from yolo11_fast.integration.inference import replay
 from yolo11_fast.integration.inference.owner import NMS, swap_around
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.swap import StockClass, Swap
 
 # A script that predicts on a handful of images should not pay for a capture.
 CALLS_BEFORE_CAPTURE = 4
 
 
-class _PredictorSwap(Swap, StockClass):
-    _fast_plan: Plan
-    _fast_graph: Verdict
-
+class _PredictorSwap(replay.ReplayOwner):
     def setup_model(self, *args: Any, **kwargs: Any) -> Any:
         replay.announce_thread()
         result = super().setup_model(*args, **kwargs)

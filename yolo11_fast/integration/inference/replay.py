@@ -6,7 +6,7 @@ code is replaced here: the graph holds what that code launched, and watches what
 
 import threading
 import weakref
-from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,20 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.graph import ReplayedFunction
+from yolo11_fast.guard import memory
 from yolo11_fast.guard.compare import REPLAY
 from yolo11_fast.guard.verdict import AGREES, NOT_RUN, Verdict, differs, unless, unsupported
 from yolo11_fast.integration import compat
 from yolo11_fast.integration.modules.head import HeadSwap
 from yolo11_fast.integration.notes import note
-from yolo11_fast.integration.swap import StockClass, Swap, obstacle_on, runs_as_stock, stock_class, swap_in, swap_out
+from yolo11_fast.integration.plan import Plan
+from yolo11_fast.integration.swap import StockClass, Swap, obstacle_on, runs_as_stock, swap_in, swap_out
 from yolo11_fast.ops import dispatch
 
 PART = "inference graph"
-GRID = ("shape", "anchors", "strides")  # What a head keeps of its latest call. A replay runs no Python to set them.
+REPLAY_DISAGREED = differs("its first replay disagreed with the network")
+# Free memory is ample if it is this many times what we hold, and enough for 300 masks of a 4K image as bytes.
+AMPLE_SHARE, AMPLE_BYTES = 4, 4 << 30
 
 # Ultralytics' timers wait for the whole device, which CUDA forbids while any thread captures.
 _inferring_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -67,11 +71,33 @@ def replay_network(owner: Any, backend: Any, verdict: Verdict, *, patience: int)
     note(owner, PART, verdict and NOT_RUN)
 
 
+class ReplayOwner(Swap, StockClass):
+    """A predictor or validator. Its steps cannot use the graphs' memory, so the graphs make way if they need it."""
+
+    _fast_plan: Plan
+    _fast_graph: Verdict
+    _fast_local_replay: "_Replay | None" = None
+
+    def _fast_giving_way(self) -> AbstractContextManager[object]:
+        replay = self._fast_local_replay
+        return memory.GivingWay() if replay is not None and replay.is_short_of_memory else nullcontext()
+
+    def preprocess(self, *args: Any, **kwargs: Any) -> Any:
+        if self._fast_local_replay is not None:
+            self._fast_local_replay.look_at_memory()
+        with self._fast_giving_way():
+            return super().preprocess(*args, **kwargs)
+
+    def postprocess(self, *args: Any, **kwargs: Any) -> Any:
+        with self._fast_giving_way():
+            return super().postprocess(*args, **kwargs)
+
+
 class _ReplayedBackend(Swap, StockClass):
     _fast_local_owner: "weakref.ref[Any] | None" = None
 
     def forward(self, im: Any, *args: Any, **kwargs: Any) -> Any:
-        owner = self._fast_local_owner and self._fast_local_owner()
+        owner: Any = self._fast_local_owner and self._fast_local_owner()
         replay = getattr(owner, "_fast_local_replay", None)
         if replay is None or replay.backend is not self or runs_as_stock():
             return super().forward(im, *args, **kwargs)
@@ -81,65 +107,58 @@ class _ReplayedBackend(Swap, StockClass):
                 note(owner, PART, verdict)
                 return result
         note(owner, PART, verdict)
-        return super().forward(im, *args, **kwargs)
+        with owner._fast_giving_way():
+            return super().forward(im, *args, **kwargs)
 
 
 class _Replay:
     def __init__(self, backend: Any, patience: int, may_lay_out: bool) -> None:
-        self.backend, self._network, self._failure = backend, _network_of(backend), AGREES
+        self.backend, self._network, self._device = backend, _network_of(backend), torch.device(backend.device)
         self._heads: list[Any] = [module for module in self._network.modules() if isinstance(module, HeadSwap)]
-        self._grids: dict[Hashable, list[tuple[Any, ...]]] = {}  # By input: each head's, as its capture left them.
-        self._checked: set[bool] = set()
-        run = partial(_run, backend, self._heads, self._grids)
-        self.function = ReplayedFunction(run, module=self._network, patience=patience)
+        self._first_replay: Verdict | None = None
+        self._eager = partial(_stock_forward, backend)
+        self.function = ReplayedFunction(self._eager, module=self._network, patience=patience)
+        self.is_short_of_memory = False
         # Stock leaves the network NCHW on CUDA, where cuDNN then transposes around each convolution on tensor cores.
         # Releases without the option share the network with the user, whose weights must keep their layout.
-        device = torch.device(backend.device)
-        major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+        major = torch.cuda.get_device_capability(self._device)[0] if self._device.type == "cuda" else 0
         self.wants_channels_last = may_lay_out and major >= (7 if backend.fp16 else 8)
 
+    def look_at_memory(self) -> None:
+        """Giving way slows each operator, so it is left out where there is ample room."""
+        held = memory.held_bytes() if self._device.type == "cuda" else 0
+        self.is_short_of_memory = bool(held) and memory.free_bytes(self._device) < max(AMPLE_SHARE * held, AMPLE_BYTES)
+
     def verdict_on(self, im: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Verdict:
-        if (
-            args
-            or not isinstance(im, Tensor)
-            or any(not (value is None or value is False) for value in options.values())
-        ):
+        if args or not isinstance(im, Tensor) or any(one is not None and one is not False for one in options.values()):
             return unsupported("augment, embed or another option of the network is in use")
         if torch.is_grad_enabled():
             return unsupported("gradients are being recorded")
         if _network_of(self.backend) is not self._network:
             return unsupported("the network was replaced")
+        if any(head.has_edited_grid for head in self._heads):  # Stock drops such an edit when the size changes.
+            return unsupported("the head's anchors or strides have been edited")
         if _has_company():
             return unsupported("several threads predict or validate")
-        return self._failure and unless(obstacle_on(im.device))
+        return (AGREES if self._first_replay is None else self._first_replay) and unless(obstacle_on(im.device))
 
     def __call__(self, im: Tensor, options: dict[str, Any]) -> tuple[Any, Verdict]:
-        grids = self._grids.get(_key(im), ())
-        same_size = [head.shape == grid[0] for head, grid in zip(self._heads, grids, strict=False)]
-        if any(
-            same and _has_other_grid(head, grid)
-            for head, grid, same in zip(self._heads, grids, same_size, strict=False)
-        ):
-            self._grids.clear()
-            self._checked.clear()
-            self.function.release()
-        result = (
-            self._first_call_in_channels_last(im, options) if self.wants_channels_last else self.function(im, **options)
-        )
-        if self.function.reason is not None:
-            return result, unsupported(self.function.reason)
-        # Another size makes a head compute its grid anew, so the first replay after one is compared too.
-        if (is_same_size := all(same_size)) not in self._checked:
-            self._checked.add(is_same_size)
-            with dispatch.graphed():
-                expected = stock_class(self.backend).forward(self.backend, im, **options)  # type: ignore[attr-defined]
-            if not _close(result, expected):
-                self._failure = differs("its first replay disagreed with the network")
+        if self.wants_channels_last:
+            result = self._first_call_in_channels_last(im, options)
+        else:  # The copies of a replay's results need memory too.
+            result = memory.retried(self.function, im, **options)
+        if self.function.verdict and self._first_replay is None:
+            expected = memory.retried(self._as_captured, im, options)
+            self._first_replay = AGREES if memory.retried(_close, result, expected) else REPLAY_DISAGREED
+            self.look_at_memory()
+            if not self._first_replay:
                 self.function.release()
-                return expected, self._failure
-        for head, grid in zip(self._heads, self._grids[_key(im)], strict=True):
-            vars(head).update(zip(GRID, grid, strict=True))
-        return result, AGREES
+                return expected, self._first_replay
+        return result, self.function.verdict
+
+    def _as_captured(self, im: Tensor, options: dict[str, Any]) -> Any:
+        with dispatch.graphed():
+            return self._eager(im, **options)
 
     def _first_call_in_channels_last(self, im: Tensor, options: dict[str, Any]) -> Any:
         def lay_out(memory_format: torch.memory_format) -> None:
@@ -155,21 +174,8 @@ class _Replay:
         return self.function(im, **options)
 
 
-def _key(im: Tensor) -> Hashable:
-    return im.shape, im.dtype
-
-
-def _run(backend: Any, heads: list[HeadSwap], grids: dict[Hashable, Any], im: Tensor, **options: Any) -> Any:
-    result = stock_class(backend).forward(backend, im, **options)  # type: ignore[attr-defined]
-    if dispatch.is_capturing(im.device):
-        grids[_key(im)] = [tuple(getattr(head, name) for name in GRID) for head in heads]
-    return result
-
-
-def _has_other_grid(head: Any, grid: tuple[Any, ...]) -> bool:
-    """As after an edit, which stock's code would follow for as long as the size stays."""
-    pairs = zip((head.anchors, head.strides), grid[1:], strict=True)
-    return not all(now is then or (now.device == then.device and torch.equal(now, then)) for now, then in pairs)
+def _stock_forward(backend: Any, im: Tensor, **options: Any) -> Any:
+    return backend.__class__.forward(backend, im, **options)
 
 
 def _close(result: Any, expected: Any) -> bool:

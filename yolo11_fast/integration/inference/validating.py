@@ -13,14 +13,11 @@ from yolo11_fast.integration.inference import check, masks, matching, replay
 from yolo11_fast.integration.inference.owner import NMS, Inner, swap_around
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.swap import StockClass, Swap, obstacle_on, runs_as_stock, stock_class
+from yolo11_fast.integration.swap import StockClass, obstacle_on, runs_as_stock, stock_class
 from yolo11_fast.ops import dispatch
 
 
-class _ValidatorSwap(Swap, StockClass):
-    _fast_plan: Plan
-    _fast_graph: Verdict
-
+class _ValidatorSwap(replay.ReplayOwner):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         replay.announce_thread()
         try:
@@ -34,6 +31,10 @@ class _ValidatorSwap(Swap, StockClass):
         in_training = "during training, its memory is left to the training step" if self.training else None
         replay.replay_network(self, model, self._fast_graph and unless(in_training), patience=REPLAYS_TO_PAY_OFF)
         return result
+
+    def update_metrics(self, *args: Any, **kwargs: Any) -> Any:
+        with self._fast_giving_way():
+            return super().update_metrics(*args, **kwargs)
 
 
 class _FastMasks(StockClass):

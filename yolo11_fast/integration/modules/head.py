@@ -72,6 +72,11 @@ class HeadSwap(ModuleSwap):
             _inference_trial, features=[level.repeat(1, 1, 2, 1) for level in probe_features(module)], xyxy=True
         )
 
+    @property
+    def has_edited_grid(self) -> bool:
+        """As of its latest call."""
+        return self._fast_local_grid is not None and not self._fast_local_grid[2]
+
     def child_obstacle(self) -> str | None:
         dfl = self.dfl
         if reason := child_obstacle("dfl", dfl, (type(dfl) if self.reg_max > 1 else nn.Identity,)):
