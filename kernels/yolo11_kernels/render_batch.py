@@ -1,6 +1,6 @@
 """Renders a batch of augmented images from a pool of 8-bit images, in one pass.
 
-    canvas[layer] = up to four tiles of the pool on grey
+    canvas[layer] = up to four tiles of the pool on grey, and its own mirror image where the layer's stencil is set
     warped[layer](x, y) = round(bilinear(canvas[layer], matrix[layer] · (x, y, 1)))
     mixed = floor(mixed + opacity · (warped[layer] − mixed)) inside the layer's window, layer by layer
     images = flips(channel order(HSV gains(mixed))) / 255
@@ -8,7 +8,10 @@
     pool      (bytes,) uint8                   images of height × width × channels, anywhere in it
     tiles     (batch, layers, 4, 6) int64      first byte, bytes per row, left, top, right, bottom
     layers    (batch, layers, 14) float32      3×3 matrix, opacity, left, top, right, bottom
-    finishes  (batch, 7) float32               flip x, flip y, swap channels, HSV on, hue shift, saturation, value
+    finishes  (batch, 10) float32              flip x, flip y, swap channels, HSV on, hue shift, saturation gain, value
+                                               gain, hue stretch, saturation shift, value shift
+    stencils  (bytes,) uint8 or None           rows of bits, the lowest bit first
+    pastes    (batch, layers, 7) int64 or None first byte, bytes per row, left, top, right, bottom, mirror of column 0
     images    (batch, channels, height, width) any strides
 
 A program owns a patch of one image and up to three channels. No canvas exists in memory: each of a pixel's four taps
@@ -71,6 +74,38 @@ def _find_taps(tiles: tl.tensor, column: tl.tensor, row: tl.tensor, CHANNELS: tl
 
 
 @triton.jit
+def _is_pasted(
+    stencils: tl.tensor, stencil_bytes: tl.tensor, paste: tl.tensor, column: tl.tensor, row: tl.tensor
+) -> tl.tensor:
+    across, down = column - tl.load(paste + 2).to(tl.int32), row - tl.load(paste + 3).to(tl.int32)
+    inside = (across >= 0) & (down >= 0) & (column < tl.load(paste + 4)) & (row < tl.load(paste + 5))
+    address = tl.load(paste) + down * tl.load(paste + 1) + (across >> 3)
+    bits = tl.load(stencils + address, inside & (address >= 0) & (address < stencil_bytes), other=0)
+    return (bits.to(tl.int32) >> (across & 7)) & 1 != 0
+
+
+@triton.jit
+def _with_paste(
+    taps: tl.tuple,
+    tiles: tl.tensor,
+    stencils: tl.tensor,
+    stencil_bytes: tl.tensor,
+    paste: tl.tensor,
+    column: tl.tensor,
+    row: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> tl.tuple:
+    """Each tap under the stencil moves to its mirror image, where left and right change places."""
+    mirrored = _find_taps(tiles, tl.load(paste + 6).to(tl.int32) - (column + 1), row, CHANNELS)
+    return (
+        tl.where(_is_pasted(stencils, stencil_bytes, paste, column, row), mirrored[1], taps[0]),
+        tl.where(_is_pasted(stencils, stencil_bytes, paste, column + 1, row), mirrored[0], taps[1]),
+        tl.where(_is_pasted(stencils, stencil_bytes, paste, column, row + 1), mirrored[3], taps[2]),
+        tl.where(_is_pasted(stencils, stencil_bytes, paste, column + 1, row + 1), mirrored[2], taps[3]),
+    )
+
+
+@triton.jit
 def _read(plane: tl.tensor, address: tl.tensor, last_pixel: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     in_pool = address.to(tl.uint64) <= last_pixel.to(tl.uint64)
     return tl.load(plane + address, wanted & in_pool, other=GREY).to(tl.float32)
@@ -106,8 +141,8 @@ def _scaled_quotient(numerator: tl.tensor, denominator: tl.tensor, SCALE: tl.con
 
 
 @triton.jit
-def _gained(level: tl.tensor, gain: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(level.to(tl.float32) * gain, 0.0), 255.0).to(tl.int32)
+def _gained(level: tl.tensor, gain: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(rounded_product(level.to(tl.float32), gain) + shift, 0.0), 255.0).to(tl.int32)
 
 
 @triton.jit
@@ -125,10 +160,14 @@ def _recolour(blue: tl.tensor, green: tl.tensor, red: tl.tensor, gains: tl.tenso
     spread = value - tl.minimum(tl.minimum(blue, green), red)
     turn = tl.where(value == green, blue - red + 2 * spread, red - green + 4 * spread)
     turn = tl.where(value == red, green - blue, turn)
+    hue = _scaled_quotient(turn, spread, 30)
+    hue = tl.where(hue < 0, hue + 180, hue)
+    hue += tl.floor(hue.to(tl.float32) * tl.load(gains + 3)).to(tl.int32)
     # The remainder keeps its sign, so two full turns make the sum positive.
-    hue = (_scaled_quotient(turn, spread, 30) + (tl.load(gains).to(tl.int32) % 180 + 360)) % 180
-    saturation = _gained(_scaled_quotient(spread, value, 255), tl.load(gains + 1))
-    value = _gained(value, tl.load(gains + 2))
+    hue = (hue + (tl.load(gains).to(tl.int32) % 180 + 360)) % 180
+    saturation = _gained(_scaled_quotient(spread, value, 255), tl.load(gains + 1), tl.load(gains + 4))
+    saturation = tl.where(spread == 0, 0, saturation)
+    value = _gained(value, tl.load(gains + 2), tl.load(gains + 5))
     return (
         _primary(hue + 30, saturation, value),
         _primary(hue + 90, saturation, value),
@@ -143,15 +182,18 @@ def _write(target: tl.tensor, level: tl.tensor, wanted: tl.tensor) -> None:
     tl.store(target, level.to(target.dtype.element_ty), wanted)
 
 
-@triton.jit(do_not_specialize=["last_pixel", "layer_count", "height", "width"])
+@triton.jit(do_not_specialize=["last_pixel", "stencil_bytes", "layer_count", "height", "width"])
 def _render(
     pool: tl.tensor,
     tiles: tl.tensor,
     layers: tl.tensor,
     finishes: tl.tensor,
+    stencils: tl.tensor | None,
+    pastes: tl.tensor | None,
     images: tl.tensor,
     strides: tl.tuple,
     last_pixel: tl.int64,
+    stencil_bytes: tl.int64,
     layer_count: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -167,7 +209,7 @@ def _render(
     column = tl.program_id(0) % patches_across * COLUMNS + pixel % COLUMNS
     in_image = (row < height) & (column < width)
 
-    finish = finishes + 7 * sample
+    finish = finishes + 10 * sample
     x = tl.where(tl.load(finish) != 0, width - 1 - column, column).to(tl.float32)
     y = tl.where(tl.load(finish + 1) != 0, height - 1 - row, row).to(tl.float32)
 
@@ -182,7 +224,11 @@ def _render(
             depth = _source_coordinate(layer + 6, x, y)
             source_column, across = _split(tl.div_rn(_source_coordinate(layer, x, y), depth))
             source_row, down = _split(tl.div_rn(_source_coordinate(layer + 3, x, y), depth))
-            taps = _find_taps(tiles + 24 * (sample * layer_count + index), source_column, source_row, CHANNELS)
+            canvas = tiles + 24 * (sample * layer_count + index)
+            taps = _find_taps(canvas, source_column, source_row, CHANNELS)
+            if pastes is not None:
+                paste = pastes + 7 * (sample * layer_count + index)
+                taps = _with_paste(taps, canvas, stencils, stencil_bytes, paste, source_column, source_row, CHANNELS)
             plane, fractions = pool + channel, (across, down)
             first = _paint(first, plane, taps, fractions, last_pixel, opacity, wanted)
             if CHANNELS > 1:
@@ -205,7 +251,13 @@ def _render(
 
 
 def render(
-    pool: torch.Tensor, tiles: torch.Tensor, layers: torch.Tensor, finishes: torch.Tensor, images: torch.Tensor
+    pool: torch.Tensor,
+    tiles: torch.Tensor,
+    layers: torch.Tensor,
+    finishes: torch.Tensor,
+    stencils: torch.Tensor | None,
+    pastes: torch.Tensor | None,
+    images: torch.Tensor,
 ) -> None:
     """Fill `images`. The other tensors are contiguous."""
     batch, channels, height, width = images.shape
@@ -216,9 +268,12 @@ def render(
             tiles,
             layers,
             finishes,
+            stencils,
+            pastes,
             images,
             images.stride(),
             last_pixel=pool.numel() - channels,
+            stencil_bytes=0 if stencils is None else stencils.numel(),
             layer_count=layers.shape[1],
             height=height,
             width=width,

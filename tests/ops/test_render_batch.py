@@ -15,7 +15,7 @@ IDENTITY = np.eye(3)
 PLAIN = (0, 0, 0, 0, 0, 1, 1)
 
 
-def render(device, placed, size, matrix=IDENTITY, finish=PLAIN, dtype=torch.uint8):
+def render(device, placed, size, matrix=IDENTITY, finish=PLAIN, dtype=torch.uint8, **paste):
     """One layer from (image, left, top) tiles; `matrix` maps the canvas to the result, which is height × width × C."""
     tiles, start = np.zeros((4, 6), np.int64), 0
     for tile, (image, left, top) in zip(tiles, placed, strict=False):
@@ -25,7 +25,8 @@ def render(device, placed, size, matrix=IDENTITY, finish=PLAIN, dtype=torch.uint
     layer = torch.tensor([[[*np.linalg.inv(matrix).ravel(), 1, 0, 0, *size]]], dtype=torch.float32)
     arguments = (pool, torch.from_numpy(tiles)[None, None], layer, torch.tensor([finish], dtype=torch.float32))
     shape = (placed[0][0].shape[2], size[1], size[0])
-    return render_batch(*(tensor.to(device) for tensor in arguments), shape, dtype)[0].permute(1, 2, 0).cpu().numpy()
+    images = render_batch(*(tensor.to(device) for tensor in arguments), shape, dtype, **paste)
+    return images[0].permute(1, 2, 0).cpu().numpy()
 
 
 def noise(height, width, seed=0):
@@ -58,6 +59,27 @@ def test_hsv_gains_are_within_a_level_of_opencv(device, shift, saturation, value
     expected = cv2.cvtColor(hsv.astype(np.uint8), cv2.COLOR_HSV2BGR)
     ours = render(device, [(image, 0, 0)], (128, 128), finish=(0, 0, 0, 1, shift, saturation, value))
     assert np.abs(ours.astype(int) - expected).max() <= 1
+
+
+def test_a_stretched_hue_and_shifted_levels_are_within_a_level_of_opencv(device):
+    image = noise(64, 64)
+    image[0] = image[0, :, :1]  # Grey stays grey.
+    hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV).astype(np.float32)
+    shifted = np.dstack((hsv[..., 0] * 1.25 % 180, (hsv[..., 1] + 40) * (hsv[..., 1] > 0), hsv[..., 2] - 30))
+    expected = cv2.cvtColor(shifted.clip(0, 255).astype(np.uint8), cv2.COLOR_HSV2BGR)
+    ours = render(device, [(image, 0, 0)], (64, 64), finish=(0, 0, 0, 1, 0, 1, 1, 0.25, 40, -30))
+    assert np.abs(ours.astype(int) - expected).max() <= 1
+
+
+def test_a_stencil_shows_the_mirror_image_before_the_warp(device):
+    image, stencil = noise(20, 30), noise(8, 13, seed=1)[..., 0] > 127
+    pasted = image.copy()
+    pasted[5:13, 2:15][stencil] = image[:, ::-1][5:13, 2:15][stencil]
+    bits = torch.from_numpy(np.packbits(stencil, axis=1, bitorder="little").ravel()).to(device)
+    paste = {"stencils": bits, "pastes": torch.tensor([[[0, 2, 2, 5, 15, 13, 29]]], device=device)}
+    matrix = np.array([[1.3, 0.2, -3.4], [-0.1, 1.2, 1.7], [0, 0, 1]])
+    ours = render(device, [(image, 0, 0)], (32, 24), matrix, **paste)
+    assert np.array_equal(ours, render(device, [(pasted, 0, 0)], (32, 24), matrix))
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -117,12 +139,14 @@ def test_takes_recipes_that_are_not_contiguous(device):
         ("tiles", lambda tiles: tiles[:, :, :3], ValueError, r"expected shape \(2, 1, 4, 6\), got \(2, 1, 3, 6\)"),
         ("layers", lambda layers: layers[:1], ValueError, r"expected shape \(2, 1, 14\)"),
         ("finishes", lambda finishes: finishes.to("meta"), ValueError, "expected a tensor on"),
+        ("pastes", lambda _: None, TypeError, "expected a tensor of torch.int64, got NoneType"),
+        ("pastes", lambda pastes: pastes[:1], ValueError, r"expected shape \(2, 1, 7\)"),
         ("shape", lambda shape: shape[1:], ValueError, "expected positive"),
         ("shape", lambda _: (3, 2**15, 2**15), ValueError, "expected positive .* under 2³¹"),
         ("dtype", lambda _: torch.int32, TypeError, "expected torch.uint8 or a floating-point dtype"),
     ],
 )
 def test_bad_arguments_are_named(device, name, spoil, error, message):
-    inputs = make(torch.float32, device, batch=2, shape=(3, 8, 8))
+    inputs = make(torch.float32, device, batch=2, shape=(3, 8, 8), pastes=True)
     with pytest.raises(error, match=f"{name}: {message}"):
         render_batch(**inputs | {name: spoil(inputs[name])})

@@ -87,24 +87,18 @@ SUMMARY = Feature("utils:LOGGER")
 STEP_GRAPH = Feature(f"{_TRAINER}.build_optimizer", f"{_TRAINER}@batch_size", "utils:DEFAULT_CFG")
 
 LOADER = Feature(
-    f"{_TRAINER}._model_train(self)",
-    f"{_TRAINER}._build_train_pipeline(self)",
-    f"{_TRAINER}._clear_memory",
-    f"{_TRAINER}@_oom_retries",
-    f"{_TRAINER}@nan_recovery_attempts",
-    f"{_TRAINER}@world_size",
+    f"{_TRAINER}._do_train",
     "models.yolo.detect:DetectionTrainer.get_dataloader(..., mode)",
     "models.yolo.detect:DetectionTrainer.preprocess_batch(self, batch)",
-    "data.build:InfiniteDataLoader.close(self)",
+    "cfg:get_cfg",
+    "data:augment.Instances",
+    "data:dataset.Instances",
+    "data.build:InfiniteDataLoader@iterator",
     "data.dataset:YOLODataset",
-    "data:augment",
-    *(f"data.augment:{name}" for name in ("Compose", "Mosaic", "CopyPaste", "MixUp", "CutMix", "Albumentations")),
-    *(f"data.augment:{name}" for name in ("RandomHSV", "RandomFlip", "Format")),
-    "data.augment:RandomPerspective.box_candidates",
     "data.utils:exif_size",
-    "utils:NUM_THREADS",
+    "utils:instance.Bboxes",
+    "utils.instance:Instances",
     "utils.metrics:bbox_ioa",
-    "utils.ops:resample_segments",
 )
 
 NMS = Feature("utils.nms:non_max_suppression | utils.ops:non_max_suppression")

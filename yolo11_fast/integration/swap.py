@@ -5,7 +5,7 @@ import copyreg
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -76,12 +76,17 @@ def with_globals(function: Any, **replaced: Any) -> FunctionType:
     return rebound
 
 
+class _GenericLayout(Generic[Owner]):
+    """A DataLoader's first bases lead to Generic, from which no class may derive without a parameter."""
+
+
 def _swapped_class(mixin: type, stock_class: type) -> type:
     namespace = {"stock_class": stock_class, "__module__": stock_class.__module__}
     # Python changes an object's class only if the first bases of both lead to the same class without a __dict__.
     root: Any = stock_class
     while root.__dictoffset__:
         root = root.__base__
+    root = _GenericLayout if root is Generic else root
     same_layout = () if root is object else (derived_class("SameLayout", (root,), {}),)
     return derived_class(stock_class.__name__, (*same_layout, mixin, stock_class), namespace)
 

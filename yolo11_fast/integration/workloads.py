@@ -114,8 +114,7 @@ def load_without_training(run: Run, callbacks: Callbacks) -> Any:
         for epoch in range(trainer.epochs):
             trainer.epoch = epoch
             trainer.run_callbacks("on_train_epoch_start")
-            getattr(trainer, "_model_train", lambda: None)()  # Here our loader learns that an epoch begins.
-            for batch in trainer.train_loader:
+            for batch in trainer.epoch_batches() if hasattr(trainer, "epoch_batches") else trainer.train_loader:
                 trainer.preprocess_batch(batch)
                 trainer.run_callbacks("on_train_batch_end")
             trainer.run_callbacks("on_train_epoch_end")

@@ -1,5 +1,4 @@
 import pytest
-from ultralytics.data.base import BaseDataset
 
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.shapes_dataset import generate_dataset
@@ -15,17 +14,3 @@ def shapes(tmp_path_factory):
 def twins():
     with dispatch.twins():
         yield
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """The indices of the training images that this process reads."""
-    indices, load_image = [], BaseDataset.load_image
-
-    def counted(dataset, index):
-        if dataset.augment:
-            indices.append(index)
-        return load_image(dataset, index)
-
-    monkeypatch.setattr(BaseDataset, "load_image", counted)
-    return indices

@@ -2,15 +2,17 @@
 
 import shutil
 from pathlib import Path
+from types import ModuleType
 
 import cv2
 import numpy as np
 import torch
 from ultralytics.cfg import get_cfg
-from ultralytics.data import build_dataloader, build_yolo_dataset
+from ultralytics.data import build_yolo_dataset
+from ultralytics.data.build import InfiniteDataLoader, seed_worker
 
 from yolo11_fast.integration.loader import DeviceLoader
-from yolo11_fast.integration.loader.settings import stages_of
+from yolo11_fast.integration.loader.stages import stages_of
 
 CPU = torch.device("cpu")
 NO_AUGMENTATION = dict.fromkeys(("mosaic", "scale", "translate", "hsv_h", "hsv_s", "hsv_v", "fliplr"), 0.0)
@@ -19,17 +21,31 @@ TENSORS = ("img", "batch_idx", "cls", "bboxes")
 
 def stock_dataset(root, batch=4, channels=3, **arguments):
     """Without Albumentations, whether or not it is installed."""
-    description = {"names": dict(enumerate("abc")), "nc": 3, "channels": channels}
-    arguments = get_cfg(overrides={"imgsz": 64, **arguments})
-    dataset = build_yolo_dataset(arguments, str(Path(root, "images", "train")), batch, description)
-    dataset.transforms[3].transform = None
+    description = {
+        "names": dict(enumerate("abc")),
+        "nc": 3,
+        "channels": channels,
+        "kpt_shape": [5, 3],
+        "flip_idx": [0, 2, 1, 4, 3],
+    }
+    hyperparameters = get_cfg()
+    vars(hyperparameters).update({"imgsz": 64, **arguments})  # A release ignores those that it does not have.
+    dataset = build_yolo_dataset(hyperparameters, str(Path(root, "images", "train")), batch, description)
+    stages_of(dataset).albumentations.transform = None
     return dataset
+
+
+def stock_loader(dataset, workers=0, **options):
+    """As `build_dataloader` makes it, but that would cap the workers at the number of cores."""
+    usual = {"shuffle": not (dataset.rect or "sampler" in options), "worker_init_fn": seed_worker}
+    usual |= {"batch_size": dataset.batch_size, "collate_fn": dataset.collate_fn, "generator": torch.Generator()}
+    return InfiniteDataLoader(dataset, num_workers=workers, **usual | options)
 
 
 def device_loader(dataset, device=CPU, *, workers=0, seed=0, **options):
     torch.manual_seed(seed)
-    stock = build_dataloader(dataset, dataset.batch_size, 0, shuffle=not dataset.rect, device="cpu")
-    stock.num_workers = workers  # `build_dataloader` would cap it at the number of cores.
+    stock = stock_loader(dataset)
+    stock.num_workers = workers  # Only now, or older releases would start them.
     return DeviceLoader(stock, device, **options)
 
 
@@ -65,24 +81,46 @@ def rewrite_with_alpha(root):
     return root
 
 
+def count_reads(dataset):
+    """The indices of the images that this process decodes from now on."""
+    indices = []
+
+    class Counting(list):
+        def __setitem__(self, index, image):
+            indices.extend([index] * (image is not None))
+            super().__setitem__(index, image)
+
+    dataset.ims = Counting(dataset.ims)
+    return indices
+
+
+# What the loader sees of Albumentations, which the tests do not need installed.
+A = ModuleType("albumentations.made_up")
+exec(
+    """
+import random
+
 class Compose:
-    """What the loader sees of Albumentations' class of this name."""
-
     p = 1.0
+    def __init__(self, transforms): self.transforms = transforms
+    def __call__(self, image):
+        for effect in self.transforms: image = effect(image)
+        return {"image": image}
 
-    def __init__(self, transforms):
-        self.transforms = transforms
+class Fill:
+    def __init__(self, p, level=0): self.p, self.level = p, level
+    def __call__(self, image, force_apply=False):
+        return image * 0 + self.level if force_apply or random.random() < self.p else image
+
+class OneOrOther:
+    def __init__(self, first, second, p): self.transforms, self.p = [first, second], p
+    def __call__(self, image): return self.transforms[random.random() >= self.p](image, force_apply=True)
+""",
+    vars(A),
+)
 
 
-class Blackout:
-    def __init__(self, p):
-        self.p = p
-
-    def __call__(self, image, force_apply):
-        return {"image": np.zeros_like(image)}
-
-
-def with_effects(dataset, *effects):
+def with_effects(dataset, *effects, compose=A.Compose):
     stage = stages_of(dataset).albumentations
-    stage.transform, stage.contains_spatial = Compose(effects), False
+    stage.transform, stage.contains_spatial = compose(list(effects)), False
     return dataset

@@ -3,29 +3,42 @@
 import multiprocessing
 import os
 import signal
+import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
+from ultralytics import YOLO
 from ultralytics.models.yolo.detect import DetectionTrainer
 
-from tests.integration.loader.support import TENSORS, assert_same_batches
+from tests.integration.loader.support import TENSORS, assert_same_batches, copy_of
 from tests.support import SMALL, causes_of, train_arguments
 from yolo11_fast.integration.loader import DeviceLoading
 from yolo11_fast.integration.loader import loader as loader_module
-from yolo11_fast.integration.loader.image_cache import Pool
+from yolo11_fast.integration.loader.image_cache import ImageCache
 from yolo11_fast.integration.loader.loader import RenderedBatch
 from yolo11_fast.integration.loader.loading import device_loader_of
+from yolo11_fast.integration.plan import Plan
 from yolo11_fast.ops import dispatch
+
+PLAN = Plan()
 
 
 @pytest.fixture
 def trainer_for(data, tmp_path):
     """Trainers whose `seen` lists each epoch's batches as the network got them."""
+    if torch.cuda.is_available():
+        torch.cuda.init()  # Older releases hide the GPU for `device="cpu"`, and then pin their batches all the same.
 
     def build(base=DetectionTrainer, **overrides):
-        arguments = train_arguments(overrides.pop("data", data), tmp_path, **{"val": False, **overrides})
-        trainer = type("Trainer", (DeviceLoading, base), {})(overrides={"model": SMALL, **arguments})
+        arguments = train_arguments(
+            overrides.pop("data", data), tmp_path, **{"val": False, "optimizer": "SGD", **overrides}
+        )
+        trainer = type("Trainer", (DeviceLoading, base), {"acceleration": PLAN})(
+            overrides={"model": SMALL, **arguments}
+        )
         trainer.seen = []
 
         def watch(_):
@@ -74,7 +87,7 @@ def test_trains_on_the_kernel_with_plots_and_closes_the_mosaic(trainer_for, devi
     labels = sum(len(label["cls"]) for label in trainer.train_loader.dataset.labels)
     with_mosaic, without = (sum(len(batch["cls"]) for batch in epoch) for epoch in trainer.seen)
     assert with_mosaic != labels == without
-    assert device_loader_of(trainer).pool is None
+    assert device_loader_of(trainer).cache is None
 
 
 @pytest.mark.gpu
@@ -116,7 +129,9 @@ class TestOnTwins:
         trainer = trainer_for(epochs=50)
         trainer.args.workers = 1
         at_batch(
-            trainer, 2, lambda: os.kill(device_loader_of(trainer)._workers._iterator._workers[0].pid, signal.SIGKILL)
+            trainer,
+            2,
+            lambda: os.kill(device_loader_of(trainer)._workers.loader._iterator._workers[0].pid, signal.SIGKILL),
         )
         with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"):
             trainer.train()
@@ -188,21 +203,81 @@ class TestOnTwins:
         class Own(DetectionTrainer):
             def _do_train(self):
                 self._setup_train()
-                self.epoch = 0
-                self._model_train()
-                self.dtypes = [batch["img"].dtype for batch in self.train_loader]
+                self.batches = list(self.train_loader)
 
-        trainer = trainer_for(Own, batch=2)
+        trainer = trainer_for(Own)
         trainer.train()
-        assert trainer.dtypes[1:] == [torch.uint8] * 3
-        assert "does not call preprocess_batch" in causes_of(trainer)["loader"]
+        assert [(type(batch), batch["img"].dtype) for batch in trainer.batches] == [(dict, torch.uint8)] * 2
+
+    def test_a_callback_finds_stocks_batch_in_the_loop_and_may_edit_it(self, trainer_for):
+        def paint(_):
+            images = sys._getframe(2).f_locals["batch"]["img"]
+            assert images.dtype == torch.uint8
+            images.fill_(51)
+
+        trainer = trainer_for()
+        trainer.add_callback("on_train_batch_start", paint)
+        trainer.train()
+        assert served_by_ours(trainer) == [[True, True]]
+        assert all((batch["img"] == 0.2).all() for batch in trainer.seen[0])
+
+    @pytest.mark.both_versions
+    def test_new_images_labels_and_sampler_hold_after_a_reset(self, trainer_for, data, tmp_path):
+        def regenerate(trainer):
+            loader, dataset = trainer.train_loader, trainer.train_loader.dataset
+            for file, label in zip(dataset.im_files, dataset.labels, strict=True):
+                stamp = Path(file).stat()
+                Image.new("RGB", Image.open(file).size).save(file)
+                os.truncate(file, stamp.st_size), os.utime(file, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+                label["cls"][:] = 2
+            dataset.ims[:] = [None] * len(dataset)
+            loader.batch_sampler.sampler.sampler = [3] * 8
+            loader.reset()
+
+        (own := copy_of(data.parent, tmp_path / "own") / "data.yaml").write_text(
+            data.read_text().replace(str(data.parent), str(tmp_path / "own"))
+        )
+        trainer = trainer_for(data=own, epochs=2, hsv_v=0.0, close_mosaic=0)
+        trainer.add_callback("on_train_epoch_end", regenerate)
+        trainer.train()
+        assert served_by_ours(trainer) == [[True, True]] * 2
+        assert all(batch["img"].max() > 0.5 for batch in trainer.seen[0])
+        for batch in trainer.seen[1]:
+            assert batch["img"].max() < 0.5 and (batch["cls"] == 2).all()
+            assert set(batch["im_file"]) == {trainer.train_loader.dataset.im_files[3]}
+
+    @pytest.mark.both_versions
+    def test_a_collate_function_that_a_callback_sets_holds_after_a_reset(self, trainer_for):
+        def set_collate(trainer):
+            stock = trainer.train_loader.dataset.collate_fn
+            trainer.train_loader.collate_fn = lambda samples: stock(samples) | {"is_own": True}
+            trainer.train_loader.reset()
+
+        trainer = trainer_for(epochs=2, batch=2)
+        at_batch(trainer, 1, lambda: set_collate(trainer))
+        trainer.train()
+        assert [["is_own" in batch for batch in epoch] for epoch in trainer.seen] == [
+            [False, False, True, True],
+            [True] * 4,
+        ]
+        assert "collate function of its own" in causes_of(trainer)["loader"]
+
+    @pytest.mark.parametrize("task", ["segment", "pose", "obb"])
+    def test_other_tasks_train_on_it(self, trainer_for, data_for, task):
+        base = YOLO(SMALL).task_map[task]["trainer"]
+        trainer = trainer_for(base, data=data_for(task), model=f"yolo11n-{task.replace('segment', 'seg')}.yaml")
+        trainer.final_eval = trainer.validate = lambda: ({}, 0.0)
+        trainer.save_model = lambda: False
+        trainer.train()
+        assert served_by_ours(trainer) == [[True, True]]
+        assert trainer.loss.isfinite()
 
     @pytest.mark.parametrize(
         ("owner", "name", "fault", "reason"),
         [
-            (loader_module, "render_batch", lambda *_: 1 / 0, "kernel failed here (ZeroDivisionError"),
+            (loader_module, "render_batch", lambda *_: 1 / 0, "fused form failed (ZeroDivisionError"),
             (loader_module, "render_batch", lambda *_: torch.zeros(4, 3, 64, 64), "disagrees with its twin"),
-            (Pool, "_allocate", run_out_of_memory, "no memory to spare"),
+            (ImageCache, "_hold", run_out_of_memory, "other work needed its memory"),
         ],
     )
     def test_stock_takes_over_from_a_fault_at_the_start(self, trainer_for, monkeypatch, owner, name, fault, reason):
@@ -219,29 +294,12 @@ class TestOnTwins:
         assert served_by_ours(trainer) == [[True, False, False, False], [False] * 4]
         assert len({file for batch in trainer.seen[1] for file in batch["im_file"]}) == 8
 
-    @pytest.mark.parametrize(("failing_batch", "final_batch"), [(0, 1), (20, 2)], ids=["ring", "grown"])
-    def test_running_out_of_memory_costs_a_grown_pool_before_it_costs_batch(
-        self, trainer_for, shapes, failing_batch, final_batch
-    ):
-        trainer, pools = trainer_for(data=shapes / "data.yaml", batch=2), []
-        at_batch(trainer, failing_batch, run_out_of_memory)
-        trainer.add_callback("on_train_epoch_end", lambda _: pools.append(device_loader_of(trainer).pool.is_whole))
+    def test_stock_takes_over_once_even_the_ring_has_given_its_memory_back(self, trainer_for):
+        trainer = trainer_for(batch=2)
+        at_batch(trainer, 1, lambda: device_loader_of(trainer).cache.give_back())
         trainer.train()
-        assert trainer.batch_size == final_batch
-        assert pools == [failing_batch == 0]
-        assert served_by_ours(trainer)[-1] == [True] * (60 // final_batch)
-
-    def test_validation_that_runs_out_of_memory_gets_the_pools(self, trainer_for, shapes):
-        trainer, pools = trainer_for(data=shapes / "data.yaml", batch=2), []
-
-        def needs_the_pools_memory(_):
-            pools.append(device_loader_of(trainer).pool is not None)
-            if pools[-1]:
-                run_out_of_memory()
-
-        trainer.add_callback("on_val_start", needs_the_pools_memory)
-        trainer.train()
-        assert pools == [True, False, False]
+        assert served_by_ours(trainer) == [[True, True, False, False]]
+        assert "other work needed its memory" in causes_of(trainer)["loader"]
 
     def test_an_epoch_repeated_after_a_nan_has_other_batches(self, trainer_for):
         def spoil_once(trainer):

@@ -31,21 +31,13 @@ class Window:
                 self._members.remove(self.images.pop(0))
 
 
-class EffectSample(NamedTuple):
-    """A sample that drew Albumentations effects, and so goes through stock's transforms on the CPU."""
-
-    position: int
-    effects: list[int]
-    window: list[int]
-    seed: int
-
-
 class Draws(NamedTuple):
     leads: Sequence[int]
     images: np.ndarray  # (batch, layers, 4): a mosaic, one image and then NO_IMAGE, or no layer at all.
     geometry: np.ndarray  # (batch, layers, 10) in [0, 1): two for the mosaic's centre, eight for the warp.
     switches: np.ndarray  # (batch, 3): flip x, flip y, swap channels.
-    effect_samples: list[EffectSample]
+    # By their places, the samples that take stock's transforms and have no layer, with the effects that they drew.
+    on_host: dict[int, list[bool] | None]
     seed: int  # For what stock draws from NumPy: the mixes' ratios and areas, and the HSV gains.
 
 
@@ -57,36 +49,40 @@ class Drawer:
     def draw(self, leads: Sequence[int]) -> Draws:
         settings, uniform = self.settings, self.stream.random
         layers: list[float] = []
-        switches, effect_samples = [], []
+        switches, on_host = [], {}
         for position, lead in enumerate(leads):
-            sample = self._layer(lead)
-            for chance in (settings.mixup, settings.cutmix):
-                sample += self._layer(self._any_image()) if uniform() < chance else _NO_LAYER
-            if settings.albumentations is not None and uniform() < settings.albumentations:
-                effects = [index for index, chance in enumerate(settings.effects) if self._own_stream.random() < chance]
-                if effects:
-                    effect_samples.append(EffectSample(position, effects, self.window.images.copy(), self._seed()))
-                    sample = _NO_LAYER * 3
+            if settings.all_on_host or any(effects := self._effects()):
+                on_host[position], sample = None if settings.all_on_host else effects, _NO_LAYER * 3
+            else:
+                sample = self._sample(lead)
             layers += sample[: len(_NO_LAYER) * settings.layer_count]
             flip_y, flip_x = uniform() < settings.flip_y, uniform() < settings.flip_x
             switches.append((flip_x, flip_y, uniform() > settings.bgr))
         table = np.array(layers).reshape(len(leads), settings.layer_count, -1)
         images = table[..., :4].astype(np.int64)
-        return Draws(leads, images, table[..., 4:], np.array(switches), effect_samples, self._seed())
+        return Draws(leads, images, table[..., 4:], np.array(switches), on_host, self._own_stream.getrandbits(32))
+
+    def _effects(self) -> list[bool]:
+        uniform = self._own_stream.random
+        is_open = self.settings.effects and uniform() < (self.settings.albumentations or 0)
+        return [uniform() < chance for chance in self.settings.effects] if is_open else []
+
+    def _sample(self, lead: int) -> list[float]:
+        sample = self._layer(lead)
+        for chance in (self.settings.mixup, self.settings.cutmix):
+            is_mixed = chance is not None and self.stream.random() < chance
+            sample += self._layer(self.stream.randrange(self.image_count)) if is_mixed else _NO_LAYER
+        if self.settings.albumentations is not None:
+            self.stream.random()  # Stock draws here whether to try its effects.
+        return sample
 
     def _layer(self, lead: int) -> list[float]:
-        uniform = self.stream.random
+        uniform, fixed = self.stream.random, self.settings.fixed_partners
         self.window.admit(lead)
         if uniform() >= self.settings.mosaic:
             mosaic = [NO_IMAGE, NO_IMAGE, NO_IMAGE, 0.5, 0.5]
-        elif self.settings.partners_from_whole_set:
-            mosaic = [self._any_image(), self._any_image(), self._any_image(), uniform(), uniform()]
+        elif isinstance(fixed, range):
+            mosaic = [*[self.stream.choice(fixed) for _ in range(3)], uniform(), uniform()]
         else:
-            mosaic = [*self.stream.choices(self.window.images, k=3), uniform(), uniform()]
+            mosaic = [*self.stream.choices(fixed or self.window.images, k=3), uniform(), uniform()]
         return [lead, *mosaic, *[uniform() for _ in range(8)]]
-
-    def _any_image(self) -> int:
-        return self.stream.randrange(self.image_count)
-
-    def _seed(self) -> int:
-        return self._own_stream.getrandbits(32)

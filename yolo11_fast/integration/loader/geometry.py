@@ -6,6 +6,7 @@ import numpy as np
 
 from yolo11_fast.integration.loader.draws import NO_IMAGE
 from yolo11_fast.integration.loader.settings import Settings
+from yolo11_fast.integration.loader.stages import UnsupportedError
 
 # Whether each tile of a mosaic lies left of, and above, the centre.
 _BEFORE_CENTRE = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
@@ -16,6 +17,7 @@ class Geometry(NamedTuple):
 
     images: np.ndarray  # (layers, 4)
     corners: np.ndarray  # (layers, 4, 2): each whole image's top left corner, which may be off the canvas.
+    label_corners: np.ndarray  # (layers, 4, 2): how far the image's labels move.
     extents: np.ndarray  # (layers, 4, 2): zero where there is no image.
     canvases: np.ndarray  # (layers, 2)
     is_mosaic: np.ndarray  # (layers,)
@@ -33,14 +35,23 @@ def lay_out(
     centres = (margin + uniforms[:, 1::-1] * (2 * side - 2 * margin)).astype(np.int64)
     corners = (centres[:, None] - extents * _BEFORE_CENTRE) * is_mosaic[:, None, None]
     canvases = np.where(is_mosaic[:, None], 2 * side, extents[:, 0])
-    return Geometry(images, corners, extents, canvases, is_mosaic, *_warps(uniforms[:, 2:], canvases, settings, size))
+    label_corners = corners.astype(np.float64)
+    if settings.letterboxed and (is_alone := ~is_mosaic & (images[:, 0] != NO_IMAGE)).any():
+        margins = size - extents[is_alone, 0]
+        if margins.min(1).any():
+            raise UnsupportedError("the letterbox resizes an image a second time")
+        canvases[is_alone], corners[is_alone, 0] = size, margins // 2
+        label_corners[is_alone, 0] = margins / 2 if settings.facts.pads_labels_by_halves else margins // 2
+    warps = _warps(uniforms[:, 2:], canvases, settings, size)
+    return Geometry(images, corners, label_corners, extents, canvases, is_mosaic, *warps)
 
 
 def _warps(
     uniforms: np.ndarray, canvases: np.ndarray, settings: Settings, size: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
+    """In fp32 and in stock's order, since a mask's pixels depend on the last bit of its polygon."""
     signed = 2 * uniforms - 1
-    centre, lean, turn, shear, shift = np.tile(np.eye(3), (5, len(uniforms), 1, 1))
+    centre, lean, turn, shear, shift = np.tile(np.eye(3, dtype=np.float32), (5, len(uniforms), 1, 1))
     centre[:, :2, 2] = -canvases / 2
     lean[:, 2, :2] = signed[:, :2] * settings.perspective
     angles = np.radians(signed[:, 2] * settings.degrees)

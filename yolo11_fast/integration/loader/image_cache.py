@@ -7,7 +7,9 @@ import psutil
 import torch
 from torch import Tensor
 
+from yolo11_fast.guard import memory
 from yolo11_fast.integration.loader.settings import Settings
+from yolo11_fast.integration.loader.stages import UnsupportedError
 
 _NOWHERE = -(2**62)
 
@@ -17,7 +19,7 @@ def ring_bytes(sizes: np.ndarray, settings: Settings, batch: int) -> int:
     per_layer = batch * (4 if settings.mosaic else 1)
     largest_batch = np.sort(sizes)[-per_layer * settings.layer_count :].sum()
     # A batch keeps room for all its images, and as much can go unused where the ring wraps.
-    usual_images = settings.window + batch + 2 * per_layer * (1 + settings.mixup + settings.cutmix)
+    usual_images = settings.window + batch + 2 * per_layer * (1 + settings.mixup + (settings.cutmix or 0))
     return int(min(max(largest_batch, usual_images * sizes.mean()), sizes.sum()))
 
 
@@ -25,13 +27,15 @@ def spare_bytes(device: torch.device, share: float, step_growth: float) -> float
     """A share of the free memory, but no more than leaves free `step_growth` times what is now in use."""
     if device.type != "cuda":
         return share * psutil.virtual_memory().available
-    free, total = torch.cuda.mem_get_info(device)
-    in_use = torch.cuda.memory_reserved(device)
-    free = min(free, int(total * torch.cuda.get_per_process_memory_fraction(device)) - in_use)
-    return min(share * free, free - step_growth * in_use)
+    free = memory.free_bytes(device)
+    return min(share * free, free - step_growth * torch.cuda.memory_reserved(device))
 
 
-class Pool:
+class CacheLostError(Exception):
+    """The image cache has given its memory back."""
+
+
+class ImageCache:
     """Batches are placed well ahead of their turn, then uploaded and rendered in the same order.
 
     Positions count bytes from the first upload and never wrap, so an image is intact as long as nothing was placed a
@@ -41,14 +45,19 @@ class Pool:
     def __init__(self, sizes: np.ndarray, capacity: int, device: torch.device) -> None:
         self.sizes, self.total = sizes, int(sizes.sum())
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._pixels = self._allocate(capacity, device)
+        self.has_grown = False
+        self._pixels: Tensor | None
+        self._hold(torch.empty(capacity, dtype=torch.uint8, device=device))
         self._positions, self._head = np.full(len(sizes), _NOWHERE), 0
         self._awaited: deque[tuple[np.ndarray, int]] = deque()
         self._uploading = False
 
     @property
-    def capacity(self) -> int:
-        return self._pixels.numel()
+    def is_lost(self) -> bool:
+        return self._pixels is None
+
+    def give_back(self) -> None:
+        self._pixels = None
 
     @property
     def is_whole(self) -> bool:
@@ -62,6 +71,8 @@ class Pool:
 
         Return them. They are to be uploaded in that order, as one piece.
         """
+        if self.sizes[needed].sum() > self.capacity:
+            raise UnsupportedError("a batch is larger than its sampler said")
         if self.would_wrap(needed):
             self._head += -self._head % self.capacity
         oldest_intact = 0 if self.is_whole else self._head + self.sizes[needed].sum() - self.capacity
@@ -78,7 +89,7 @@ class Pool:
     def upload(self, pixels: Tensor) -> None:
         """Fill the oldest placement. This follows the renders queued so far, and overlaps whatever is queued next."""
         _, offset = self._awaited.popleft()
-        target = self._pixels[offset : offset + len(pixels)]
+        target = self._held()[offset : offset + len(pixels)]
         if self._stream is None:
             target.copy_(pixels)
             return
@@ -89,10 +100,11 @@ class Pool:
 
     def pixels(self) -> Tensor:
         """For work on the current stream, which first waits for the uploads."""
+        pixels = self._held()
         if self._stream is not None and self._uploading:
-            torch.cuda.current_stream(self._pixels.device).wait_stream(self._stream)
+            torch.cuda.current_stream(pixels.device).wait_stream(self._stream)
             self._uploading = False
-        return self._pixels
+        return pixels
 
     def forget_awaited(self) -> None:
         """Their batches were given up."""
@@ -104,12 +116,19 @@ class Pool:
 
     def grow_to_whole(self) -> None:
         """Only before the ring first wraps."""
-        whole = self._allocate(self.total, self._pixels.device)
-        whole[: self._head] = self.pixels()[: self._head]
-        self._pixels = whole
+        ring = self.pixels()
+        whole = ring.new_empty(self.total)
+        whole[: self._head] = ring[: self._head]
+        self._hold(whole)
+        self.has_grown = True
 
-    def _allocate(self, capacity: int, device: torch.device) -> Tensor:
-        pixels = torch.empty(capacity, dtype=torch.uint8, device=device)
+    def _hold(self, pixels: Tensor) -> None:
+        self._pixels, self.capacity = pixels, len(pixels)
         if self._stream is not None:
             pixels.record_stream(self._stream)
+        memory.hold(self, memory.Use.IMAGES, self.capacity, pixels.device)
+
+    def _held(self) -> Tensor:
+        if (pixels := self._pixels) is None:
+            raise CacheLostError
         return pixels

@@ -1,193 +1,165 @@
 """Puts the device loader behind a trainer's own, which stays in place to take over whenever ours cannot serve."""
 
-import copy
-from collections.abc import Callable, Iterator
-from functools import partial
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from ultralytics.data.build import InfiniteDataLoader
-from ultralytics.engine.trainer import BaseTrainer
-from ultralytics.models.yolo.detect import DetectionTrainer
 
-from yolo11_fast.guard.verdict import NOT_RUN, Kind, ran, unsupported, warn
+from yolo11_fast.guard import memory
+from yolo11_fast.guard.verdict import NOT_RUN, Kind, Verdict, is_out_of_memory, ran, unsupported
+from yolo11_fast.integration.loader import roles
 from yolo11_fast.integration.loader.loader import DeviceLoader, RenderedBatch
-from yolo11_fast.integration.loader.settings import UnsupportedError
-from yolo11_fast.integration.loader.stand_in import draws_at_random
+from yolo11_fast.integration.loader.stages import UnsupportedError
+from yolo11_fast.integration.loader.workers import shut_down
 from yolo11_fast.integration.notes import note, notes_of
-
-if TYPE_CHECKING:
-    from ultralytics.models.yolo.detect import DetectionTrainer as _Trainer
-else:
-    _Trainer = object
+from yolo11_fast.integration.plan import Plan
+from yolo11_fast.integration.swap import StockClass, Swap, swap_in, swap_out
 
 
-class _FrontedLoader(InfiniteDataLoader):
-    """Stock's loader. Only the pass that the trainer has announced is ours: a callback that looks in gets stock's."""
+class _Fronted(Swap, StockClass):
+    """Stock's loader. Only the training loop gets our batches: a callback that looks in gets stock's, on the CPU."""
 
-    device_loader: DeviceLoader
-    announced: Callable[[], Iterator[dict[str, Any]]] | None = None
+    _fast_local_loader: DeviceLoader
+    _fast_local_trainer: "weakref.ref[DeviceLoading]"
+    iterator: Any
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        announced, self.announced = self.announced, None
-        yield from announced() if announced else super().__iter__()
+        caller, trainer = sys._getframe(1).f_code, self._fast_local_trainer()
+        is_training_loop = caller.co_name == "_do_train" and "preprocess_batch" in caller.co_names
+        if is_training_loop and trainer is not None and trainer.train_loader is self:
+            return trainer.epoch_batches()
+        return self._stock_batches()
 
-    def close(self) -> None:
-        """`reset` comes here too, so the pool stays until the trainer closes ours."""
-        self.device_loader.refresh()
-        super().close()
+    def _stock_batches(self) -> Iterator[dict[str, Any]]:
+        if self.iterator is None:
+            self.iterator = self._get_iterator()
+        yield from super().__iter__()
+
+    def reset(self) -> None:
+        self._fast_local_loader.reset()
+        self.park()
+
+    def park(self) -> None:
+        """Older releases start their workers at once, and those hold batches that nobody will take."""
+        shut_down(self.iterator)
+        self.iterator = None
 
 
 def device_loader_of(trainer: Any) -> DeviceLoader | None:
-    loader = getattr(trainer, "train_loader", None)
-    return loader.device_loader if isinstance(loader, _FrontedLoader) else None
+    return getattr(getattr(trainer, "train_loader", None), "_fast_local_loader", None)
 
 
-class DeviceLoading(_Trainer):
-    """A mixin for any Ultralytics trainer."""
+class DeviceLoading(StockClass):
+    """A mixin for any Ultralytics trainer that has a plan as `acceleration`."""
 
-    _pool_may_grow = True
-    _batch_of_loader: int
+    acceleration: Plan
+    _passes: Counter[int]
 
     def get_dataloader(self, *arguments: Any, **options: Any) -> Any:
         loader = super().get_dataloader(*arguments, **options)
-        if options.get("mode") != "train":
+        if options.get("mode") != "train" or isinstance(loader, _Fronted):
             return loader
+        self._close_device_loader()  # The trainer builds another loader after running out of memory.
         try:
-            ours = DeviceLoader(loader, self.device, step_growth=self._step_growth())
-            self._check_preprocess_is_stocks()
-        except UnsupportedError as reason:
-            note(self, "loader", unsupported(str(reason)))
+            ours = DeviceLoader(loader, self.device, step_growth=self._step_growth(), plan=self.acceleration)
+            self._check_preprocess()
+        except UnsupportedError as error:
+            note(self, "loader", error.verdict)
             return loader
-        if not self._pool_may_grow:
-            ours.pool_share = 0
-        loader.__class__, loader.device_loader = _FrontedLoader, ours
-        self._batch_of_loader = self.batch_size
+        vars(swap_in(loader, _Fronted)).update(_fast_local_loader=ours, _fast_local_trainer=weakref.ref(self))
+        loader.park()
+        self._passes = Counter()
         note(self, "loader", NOT_RUN)
         return loader
 
-    def preprocess_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(batch, RenderedBatch):
-            return super().preprocess_batch(batch)
-        batch.was_preprocessed = True
-        if batch["img"].dtype == torch.uint8:  # Stock does the resizing of `multi_scale`.
-            batch = super().preprocess_batch(batch)
-            batch["img"] = batch["img"].to(self._image_dtype())
-        return batch
-
-    def _model_train(self) -> None:
-        """Comes before every epoch, after the callbacks that may replace the loader."""
-        super()._model_train()
-        if ours := device_loader_of(self):
-            self.train_loader.announced = partial(self._epoch_batches, ours, self.train_loader)
-        elif (known := notes_of(self).get("loader")) is not None and known.kind in (Kind.AGREES, Kind.UNCHECKED):
-            note(self, "loader", unsupported("the trainer's loader was replaced"))
-
-    def validate(self) -> Any:
+    def epoch_batches(self) -> Iterator[dict[str, Any]]:
+        """The training loop's pass over `train_loader`. Images are 8-bit, as stock's are before `preprocess_batch`."""
+        loader, ours = self.train_loader, device_loader_of(self)
+        if ours is None:
+            yield from loader
+            return
+        # An epoch that is repeated after a NaN must not meet the same batches again.
+        number, served = self.epoch + self._passes[self.epoch] * self.epochs, 0
+        self._passes[self.epoch] += 1
+        verdict: Verdict
         try:
-            return super().validate()
-        except torch.OutOfMemoryError:
-            # One rank alone cannot repeat the broadcasts of validation.
-            if self.world_size > 1 or not self._give_up_grown_pool():
-                raise
-        return super().validate()
-
-    def final_eval(self) -> None:
-        self._close_device_loader()
-        super().final_eval()
-
-    def train(self) -> Any:
-        try:
-            return super().train()
-        finally:  # An interrupted run leaves no workers and no pool.
-            self._close_device_loader()
-
-    def _build_train_pipeline(self) -> None:
-        # The trainer comes back here, with half the batch, after running out of memory.
-        if getattr(self, "_oom_retries", 0) and self._give_up_grown_pool():
-            self.args.batch = self.batch_size = self._batch_of_loader
-            warn(f"batch={self.batch_size} is tried again", unsupported("the image cache has given its memory back"))
-        self._close_device_loader()
-        super()._build_train_pipeline()
-
-    def _epoch_batches(self, ours: DeviceLoader, loader: Any) -> Iterator[dict[str, Any]]:
-        served = 0
-        try:
-            self._check_preprocess_is_stocks()
-            if not self.args.multi_scale:
-                self._probe_preprocess()
-            dtype = torch.uint8 if self.args.multi_scale else self._image_dtype()
-            # An epoch that is repeated after a NaN must not meet the same batches again.
-            number = self.epoch + self.nan_recovery_attempts * self.epochs
-            for batch in ours.epoch(number, dtype, self._image_layout()):
-                served += 1
+            self._check_preprocess()
+            for batch in ours.epoch(number, torch.uint8, self._image_layout()):
                 note(self, "loader", ran("render_batch"))
+                served += 1
                 yield batch
-                if served == 1 and not batch.was_preprocessed:  # It would divide by 255 a second time.
-                    raise UnsupportedError("the training loop does not call preprocess_batch")
+                self._check_preprocess()
             return
         except UnsupportedError as error:
-            reason = str(error)
-        except torch.OutOfMemoryError:
-            reason = "the device has no memory to spare for images"
-        note(self, "loader", unsupported(reason), loud=True)
+            verdict = error.verdict
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            verdict = memory.GAVE_WAY
+        note(
+            self,
+            "loader",
+            verdict if verdict.kind is Kind.DIFFERS else unsupported(verdict.cause, verdict.remedy),
+            loud=True,
+        )
         ours.close()
-        loader.__class__ = InfiniteDataLoader
-        yield from islice(loader, len(loader) - served)
+        loader.park()
+        swap_out(loader)
+        loader.reset()
+        yield from islice(loader, max(len(loader) - served, 0))
         if served:
             loader.reset()  # Its next pass starts with a new epoch's order.
 
-    def _close_device_loader(self) -> None:
-        if ours := device_loader_of(self):
-            ours.close()
+    def preprocess_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(batch, RenderedBatch):
+            latest = notes_of(self).get("loader")
+            if latest is not None and latest.kind in (Kind.AGREES, Kind.UNCHECKED) and device_loader_of(self) is None:
+                note(self, "loader", unsupported("the trainer's loader was replaced"))
+            return super().preprocess_batch(batch)
+        dtype = torch.float32 if not self.amp else torch.bfloat16 if self.args.amp == "bf16" else torch.float16
+        is_as_rendered = all(value.device == self.device for value in batch.values() if isinstance(value, torch.Tensor))
+        if self.args.multi_scale or not (is_as_rendered and self._preprocess_verdict()):
+            batch = super().preprocess_batch(batch)
+            batch["img"] = batch["img"].to(dtype)
+        else:  # One launch, where stock's code and autocast take three.
+            batch["img"] = torch.div(batch["img"], 255, out=torch.empty_like(batch["img"], dtype=dtype))
+        return batch
 
-    def _give_up_grown_pool(self) -> bool:
-        ours = device_loader_of(self)
-        if ours is None or not ours.pool_has_grown:
-            return False
-        warn("the device keeps only recent images from here on", unsupported("memory ran out"))
-        ours.close()
-        self._clear_memory()
-        ours.pool_share, ours.pool_has_grown, self._pool_may_grow = 0, False, False
-        return True
+    def final_eval(self, *arguments: Any, **options: Any) -> Any:
+        self._close_device_loader()
+        return super().final_eval(*arguments, **options)
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().train(*arguments, **options)
+        finally:  # An interrupted run leaves no workers and no image cache.
+            self._close_device_loader()
+
+    def _close_device_loader(self) -> None:
+        if (ours := device_loader_of(self)) is not None:
+            ours.close()
 
     def _step_growth(self) -> float:
         """How many times its first steps' memory a run may need besides: once more, at its largest size."""
-        smallest = max(1 - self.args.multi_scale, 32 / self.args.imgsz)
-        return max((1 + self.args.multi_scale) / smallest, 1) ** 2
-
-    def _image_dtype(self) -> torch.dtype:
-        if not self.amp:
-            return torch.float32
-        return torch.bfloat16 if self.args.amp == "bf16" else torch.float16
+        spread = 0.5 if self.args.multi_scale is True else self.args.multi_scale
+        return max((1 + spread) / max(1 - spread, 32 / self.args.imgsz), 1) ** 2
 
     def _image_layout(self) -> torch.memory_format:
         channels_last = any(weight.ndim == 4 and not weight.is_contiguous() for weight in self.model.parameters())
         return torch.channels_last if channels_last else torch.contiguous_format
 
-    def _check_preprocess_is_stocks(self) -> None:
-        owners = [owner for owner in (self, *type(self).__mro__) if "preprocess_batch" in vars(owner)]
-        if any(
-            owner is self
-            or not (owner in (DetectionTrainer, BaseTrainer) or owner.__module__.startswith("yolo11_fast."))
-            for owner in owners
-        ):
-            raise UnsupportedError("the trainer has a preprocess_batch of its own")
+    def _preprocess_verdict(self) -> Verdict:
+        if "preprocess_batch" in vars(self):
+            return unsupported("the trainer's preprocess_batch is replaced")
+        definers = (kind for kind in type(self).__mro__ if "preprocess_batch" in vars(kind))
+        definer = next(kind for kind in definers if not kind.__module__.startswith("yolo11_fast."))
+        return self.acceleration.recognise(roles.PREPROCESS, definer)
 
-    def _probe_preprocess(self) -> None:
-        """The kernel stands in for `preprocess_batch` only if that does nothing but divide by 255."""
-        levels = torch.arange(2 * self.data["channels"] * 32 * 32).view(2, -1, 32, 32).remainder(251).byte()
-        labels = {"batch_idx": torch.tensor([0.0, 1.0]), "cls": torch.zeros(2, 1), "bboxes": torch.full((2, 4), 0.5)}
-        expected = {"img": levels / 255, **labels}
-        preprocess = partial(super().preprocess_batch, {"img": levels, **copy.deepcopy(labels)})
-        try:
-            is_plain = not draws_at_random(
-                lambda: torch.testing.assert_close(preprocess(), expected, check_device=False)
-            )
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # A mismatch, or edited code that fails on a made-up batch.
-            is_plain = False
-        if not is_plain:
-            raise UnsupportedError("preprocess_batch was edited: it does more than scale the images")
+    def _check_preprocess(self) -> None:
+        """Other code may expect a batch on the CPU."""
+        if not (verdict := self._preprocess_verdict()):
+            raise UnsupportedError(verdict)

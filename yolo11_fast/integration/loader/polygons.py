@@ -1,6 +1,30 @@
-"""The boxes around the visible parts of many polygons at once."""
+"""Resamples polygons as the data set does, and finds the boxes around the visible parts of many at once."""
+
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
+
+# The data set resamples each polygon to this many points, which decides where one that is clamped bends.
+DENSE_POINTS, ORIENTED_POINTS = 1000, 100
+
+
+def resampled(polygons: Sequence[np.ndarray], count: int, keeps_vertices: bool) -> np.ndarray:
+    """(polygons, count, 2) in fp32. Each polygon has fewer than `count` vertices."""
+    points = np.empty((len(polygons), count), np.complex64)
+    for index, polygon in enumerate(polygons):
+        places, vertices, closed = _places(len(polygon), count, keeps_vertices)
+        points[index] = np.interp(places, vertices, polygon.astype(np.float64, order="C").view(complex)[closed, 0])
+    return points.view(np.float32).reshape(-1, count, 2)
+
+
+@lru_cache(maxsize=2048)
+def _places(length: int, count: int, keeps_vertices: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where the points lie along a closed outline, on a scale on which vertex i lies at i."""
+    vertices = np.arange(length + 1.0)
+    kept = vertices if keeps_vertices and len(vertices) < count else vertices[:0]
+    places = np.sort(np.concatenate((kept, np.linspace(0, length, count - len(kept)))))
+    return places, vertices, np.arange(length + 1) % length
 
 
 def visible_boxes(points: np.ndarray, lengths: np.ndarray, size: tuple[int, int]) -> np.ndarray:

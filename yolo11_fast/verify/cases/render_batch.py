@@ -19,6 +19,7 @@ def make(
     shape: tuple[int, int, int],
     layer_count: int = 1,
     tilt: float = 0.0,
+    pastes: bool = False,
     memory_format: torch.memory_format = torch.channels_last,
 ) -> Inputs:
     """`tilt` is how far the warps turn, shear and lean; at 0 they only scale and shift, as by default."""
@@ -48,7 +49,17 @@ def make(
 
     switches = torch.rand(batch, 4) < torch.tensor([0.5, 0.5, 0.7, 0.9])
     finishes = torch.cat((switches, torch.randint(-180, 180, (batch, 1)), 0.3 + 1.4 * torch.rand(batch, 2)), 1)
-    return {
+    # Every other sample has its hue stretched and its levels shifted, as older releases of Ultralytics do.
+    older = (torch.rand(batch, 3) - 0.5) * torch.tensor([1, 200, 200]) * (torch.arange(batch)[:, None] % 2)
+    finishes = torch.cat((finishes, older), 1)
+    stencils = {}
+    if pastes:  # Noise over the middle of each canvas. The last one runs past the end of the stencils.
+        paste = torch.tensor([0, side // 8, side // 2, side // 2, side * 3 // 2, side * 3 // 2, 2 * side - 1])
+        places = paste.repeat(*each_layer, 1)
+        places[..., 0] = torch.arange(batch * layer_count).view(each_layer) * side
+        bits = torch.randint(256, (side * side // 8,), dtype=torch.uint8, device=device)
+        stencils = {"stencils": bits, "pastes": places.to(device)}
+    return stencils | {
         "pool": torch.randint(256, (slots * slot,), dtype=torch.uint8, device=device),
         "tiles": tiles.to(device),
         "layers": layers.to(device),
@@ -83,6 +94,7 @@ CASES = [
     _row("mixed-perspective", "edge", 2, (3, 70, 40), layer_count=3, tilt=0.3, dtypes=_FP32),
     _row("past-the-horizon", "edge", 2, (3, 32, 32), tilt=3.0, dtypes=_FP32),
     _row("levels-nchw", "edge", 3, (3, 20, 28), memory_format=torch.contiguous_format, dtypes=(torch.uint8,)),
+    _row("pasted", "edge", 2, (3, 32, 40), layer_count=3, tilt=0.1, pastes=True, dtypes=_FP32),
     _row("grey", "edge", 2, (1, 32, 32), tilt=0.1, dtypes=_FP32),
     _row("4-channels", "edge", 1, (4, 32, 32), layer_count=3, tilt=0.1, dtypes=_FP32),
     _row("10-channels", "edge", 1, (10, 16, 16), dtypes=_FP32),
@@ -92,6 +104,7 @@ CASES = [
     _row("b1-1280", "model", 1, (3, 1280, 1280)),
     _row("b3-608x352-nchw", "model", 3, (3, 352, 608), memory_format=torch.contiguous_format),
     _row("b16-640-mixed-perspective", "model", 16, (3, 640, 640), layer_count=3, tilt=0.2),
+    _row("b16-640-pasted", "model", 16, (3, 640, 640), pastes=True),
     _row("b16-640-grey", "model", 16, (1, 640, 640)),
     _row("b16-640-4-channels", "model", 16, (4, 640, 640)),
 ]
