@@ -21,7 +21,6 @@ from yolo11_kernels.levels import (
     anchor_count,
     choose_tiling,
     corners_of,
-    decode_distances,
     decode_side,
     describe_levels,
     describe_maps,
@@ -36,10 +35,25 @@ from yolo11_kernels.levels import (
 
 
 @triton.jit
+def _decode_with(logits: tl.tensor, bin_values: tl.tensor, REG_MAX: tl.constexpr, BINS: tl.constexpr) -> tl.tuple:
+    """One side's distance, and its derivative by each logit. Without `bin_values`, the bins stand for 0, 1, 2, …"""
+    distance, shares, _, _ = decode_side(logits, REG_MAX, BINS)
+    if bin_values is None:
+        slopes = distance_gradient(distance, shares, REG_MAX, BINS)
+    else:
+        bins = tl.arange(0, BINS)
+        values = tl.load(bin_values + bins, bins < REG_MAX, other=0.0).to(tl.float32)[None, :]
+        distance = tl.sum(shares * values, 1)
+        slopes = shares * (values - distance[:, None])
+    return distance, slopes
+
+
+@triton.jit
 def _decode_forward(
     levels: Levels,
     box_logits: Maps,
     class_logits: Maps,
+    bin_values: tl.tensor,
     decoded: tl.tensor,
     FORMAT: tl.constexpr,
     REG_MAX: tl.constexpr,
@@ -52,7 +66,9 @@ def _decode_forward(
     place = locate_tile(levels, TILE)
     anchors = anchor_count(levels).to(tl.int64)
     target = decoded + place.image * (4 + CLASSES) * anchors + place.anchor
-    box = decode_distances(box_logits, place, REG_MAX, BINS)
+    sides, box = load_sides(box_logits, place, REG_MAX, BINS), ()
+    for side in tl.static_range(4):
+        box += (_decode_with(sides[side], bin_values, REG_MAX, BINS)[0],)  # type: ignore[assignment]
     if FORMAT != "ltrb":
         box = corners_of(place, box)
     if FORMAT == "xywh":
@@ -76,6 +92,7 @@ def _decode_backward(
     class_logits: Maps,
     box_gradients: Maps,
     class_gradients: Maps,
+    bin_values: tl.tensor,
     gradient: tl.tensor,
     batch_stride: tl.int64,
     channel_stride: tl.int64,
@@ -95,8 +112,7 @@ def _decode_backward(
     for side in tl.static_range(4):
         sign = -1.0 if side < 2 and FORMAT != "ltrb" else 1.0
         by_distance = sign * 0.5 * by_box[side % 2] + by_box[2 + side % 2] if FORMAT == "xywh" else sign * by_box[side]
-        distance, shares, _, _ = decode_side(sides[side], REG_MAX, BINS)
-        by_logits = (by_distance * place.stride)[:, None] * distance_gradient(distance, shares, REG_MAX, BINS)
+        by_logits = (by_distance * place.stride)[:, None] * _decode_with(sides[side], bin_values, REG_MAX, BINS)[1]
         store_channels(box_gradients, place, side * REG_MAX + bins, bins < REG_MAX, by_logits)
     if CLASSES:
         for first in range(0, CLASSES, CLASS_BLOCK * DEPTH):
@@ -134,9 +150,11 @@ def forward(
     decoded: torch.Tensor,
     strides: Sequence[float],
     box_format: str,
+    bin_values: torch.Tensor | None,
 ) -> None:
     """Fill the contiguous `decoded`."""
-    _launch("dfl_decode.forward", _decode_forward, (box_logits, class_logits), (decoded,), strides, box_format)
+    lists = box_logits, class_logits
+    _launch("dfl_decode.forward", _decode_forward, lists, (bin_values, decoded), strides, box_format)
 
 
 def backward(
@@ -147,7 +165,9 @@ def backward(
     gradient: torch.Tensor,
     strides: Sequence[float],
     box_format: str,
+    bin_values: torch.Tensor | None,
 ) -> None:
     """Fill `box_gradients` and `class_gradients` from `gradient`, which is that of the decoded tensor."""
     lists = (box_logits, class_logits, box_gradients, class_gradients)
-    _launch("dfl_decode.backward", _decode_backward, lists, (gradient, *gradient.stride()), strides, box_format)
+    rest = bin_values, gradient, *gradient.stride()
+    _launch("dfl_decode.backward", _decode_backward, lists, rest, strides, box_format)

@@ -25,12 +25,12 @@ def anchor_grid(shapes: Sequence[Sequence[int]], strides: Sequence[float], like:
     return torch.cat(centres, 1), torch.cat(scales)
 
 
-def expected_distances(box_logits: Tensor) -> Tensor:
+def expected_distances(box_logits: Tensor, bin_values: Tensor | None = None) -> Tensor:
     """(batch, 4·reg_max, anchors) to left, top, right and bottom in cells, (batch, 4, anchors)."""
     reg_max = box_logits.shape[1] // 4
     if reg_max == 1:
         return box_logits
-    bins = torch.arange(reg_max, dtype=box_logits.dtype, device=box_logits.device)
+    bins = (torch.arange(reg_max, device=box_logits.device) if bin_values is None else bin_values).to(box_logits.dtype)
     return (box_logits.unflatten(1, (4, reg_max)).softmax(2) * bins[:, None]).sum(2)
 
 
@@ -44,8 +44,9 @@ def dfl_decode(
     class_logits: Sequence[Tensor] | None = None,
     *,
     box_format: BoxFormat = "xywh",
+    bin_values: Tensor | None = None,
 ) -> Tensor:
-    boxes = expected_distances(joined(box_logits))
+    boxes = expected_distances(joined(box_logits), bin_values)
     centres, scales = anchor_grid([level.shape[2:] for level in box_logits], strides, boxes)
     if box_format != "ltrb":
         boxes = corners_of(centres, boxes)

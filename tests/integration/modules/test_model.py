@@ -299,13 +299,12 @@ def test_six_input_head_of_a_fork(device):
     "edit",
     [
         lambda head: head.dfl.register_forward_hook(lambda _, __, distances: 2 * distances),
-        lambda head: nn.init.constant_(head.dfl.conv.weight, 3),
         lambda head: setattr(head, "decode_bboxes", lambda distances, *_: distances),
         lambda head: setattr(
             head.dfl, "__class__", type("Wider", (type(head.dfl),), {"forward": lambda _, x: x[:, :4]})
         ),
     ],
-    ids=["hook", "bin weights", "replaced method", "another dfl"],
+    ids=["hook", "replaced method", "another dfl"],
 )
 def test_decode_edited_after_accelerate_runs_stock(edit, device):
     ours, stock = pair(lone_head().to(device), skip=["norm"])
@@ -350,3 +349,14 @@ def test_edited_scores_are_left_alone():
     with dispatch.twins():
         assert_same(ours(list(maps))[0][:, 4:], stock(list(maps))[0][:, 4:])
     assert "decode" in str(report(ours))
+
+
+def test_writes_through_data_to_the_bins_and_strides_take_effect_on_the_kernel(device, strict):
+    ours, stock = pair(lone_head().to(device))
+    with torch.no_grad():
+        for rows in (1, 2):
+            levels = [level.repeat(1, 1, rows, 1) for level in features(device)]
+            assert_same(ours(list(levels))[0], stock(list(levels))[0])
+            for head in (ours, stock):
+                head.dfl.conv.weight.data.square_(), head.stride.data.mul_(2)
+    assert reasons(ours, "decode") == {None} and kernel_calls("dfl_decode") >= 2

@@ -32,8 +32,9 @@ def stock_head(name: str = "Detect") -> Any:
 
 def _probe_bins(dfl: Any) -> Verdict:
     logits = 3 * torch.randn(2, 4 * dfl.conv.in_channels, 5)
-    expected = replicate(dfl, device=CPU, dtype=torch.float32)(logits)
-    return compare.close({"distances": expected_distances(logits)}, {"distances": expected}, compare.SAME_FORMULA)
+    dfl = replicate(dfl, device=CPU, dtype=torch.float32)
+    ours = expected_distances(logits, dfl.conv.weight.data.uniform_(0, 16).flatten())
+    return compare.close({"distances": ours}, {"distances": dfl(logits)}, compare.SAME_FORMULA)
 
 
 def _bins_in(networks: Sequence[nn.Module]) -> list[nn.Module]:
@@ -88,15 +89,14 @@ class HeadSwap(ModuleSwap):
                 return verdict.cause
             if dfl.conv.bias is not None or (dfl.conv.weight.requires_grad and torch.is_grad_enabled()):
                 return "dfl has a bias, or its weights are being trained"
-        return None if self._level_strides() else "its strides are not set, or the weights of dfl are not 0, 1, 2, …"
+        return None if self._level_strides() else "its strides are not set"
 
     def _level_strides(self) -> tuple[float, ...] | None:
-        """Reading them waits for the device, so they are read again only when a tensor has changed."""
-        tensors = (self.stride, self.dfl.conv.weight) if self.reg_max > 1 else (self.stride,)
+        """Reading them waits for the device, so they are read again only when the tensor has changed."""
         if torch.compiler.is_compiling():
-            return _read_strides(*tensors)
-        if self._fast_local_strides is None or not _are_unchanged(tensors, self._fast_local_strides[0]):
-            self._fast_local_strides = _marks(tensors), _read_strides(*tensors)
+            return _read_strides(self.stride)
+        if self._fast_local_strides is None or not _are_unchanged([self.stride], self._fast_local_strides[0]):
+            self._fast_local_strides = _marks([self.stride]), _read_strides(self.stride)
         return self._fast_local_strides[1]
 
     def decodes(self, x: Any) -> bool:
@@ -105,9 +105,17 @@ class HeadSwap(ModuleSwap):
 
     def decode(self, boxes: Levels, scores: Levels | None, finest_input: Tensor) -> Tensor | None:
         """None if stock must run after all."""
+        is_eager = not (torch.compiler.is_compiling() or dispatch.is_on(dispatch.Mode.GRAPHED))
+        if (
+            is_eager
+            and (self.dynamic or self.shape != finest_input.shape)
+            and not dispatch.is_capturing(boxes[0].device)
+        ):
+            self._fast_local_strides = None  # Stock reads them for each new grid, and so sees a write through `data`.
         strides, reads = self._level_strides() or (), self.code_verdict().facts["reads"]
         corners = ("end2end" in reads and self.end2end) or ("xyxy" in reads and self.xyxy)
         arguments: dict[str, Any] = {"strides": strides, "box_format": "xyxy" if corners else "xywh"}
+        arguments["bin_values"] = self.dfl.conv.weight.detach().flatten() if self.reg_max > 1 else None
         if len(strides) != len(boxes) or not self._keeps_grid(boxes, strides, finest_input):
             return None
         if not torch.compiler.is_compiling():
@@ -210,11 +218,9 @@ def _by_level(concatenated: Tensor, maps: Levels) -> list[Tensor]:
 
 
 @torch.compiler.assume_constant_result
-def _read_strides(strides: Tensor, bin_weights: Tensor | None = None) -> tuple[float, ...] | None:
-    bins = [] if bin_weights is None else bin_weights.flatten().tolist()
+def _read_strides(strides: Tensor) -> tuple[float, ...] | None:
     values = tuple(float(stride) for stride in strides.tolist())
-    # A moving average of constant weights drifts by a few roundings.
-    return values if min(values) > 0 and all(abs(weight - index) < 1e-3 for index, weight in enumerate(bins)) else None
+    return values if min(values) > 0 else None
 
 
 def _check_decode(boxes: Levels, scores: Levels | None, arguments: dict[str, Any]) -> Verdict:

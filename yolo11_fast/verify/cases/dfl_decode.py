@@ -19,17 +19,21 @@ def _row(
     box_format: str = "xywh",
     *,
     scores: bool = True,
+    own_bins: bool = False,
     **options: Any,
 ) -> Case:
     backward = tag != "model" or not scores
 
     def make(dtype: torch.dtype, device: torch.device) -> Inputs:
         boxes, classes = ([level.requires_grad_(backward) for level in part] for part in head.logits(dtype, device))
-        return {"box_logits": boxes, "class_logits": classes if scores else None}
+        bin_values = (head.reg_max * torch.rand(head.reg_max, device=device)).to(dtype) if own_bins else None
+        return {"box_logits": boxes, "class_logits": classes if scores else None, "bin_values": bin_values}
 
     def with_settings(decode: Any) -> Any:
-        def call(box_logits: Sequence[Tensor], class_logits: Sequence[Tensor] | None) -> Tensor:
-            return decode(box_logits, head.strides, class_logits, box_format=box_format)
+        def call(
+            box_logits: Sequence[Tensor], class_logits: Sequence[Tensor] | None, bin_values: Tensor | None
+        ) -> Tensor:
+            return decode(box_logits, head.strides, class_logits, box_format=box_format, bin_values=bin_values)
 
         return call
 
@@ -53,7 +57,7 @@ CASES = [
     _row("three-levels", "tiny", Head(2, (64, 96), classes=20)),
     _row("joined-xyxy", "edge", Head(2, (64, 64), classes=3, layout="joined"), "xyxy", dtypes=FP16),
     _row("nchw-ltrb", "edge", Head(1, (96, 32), layout="nchw"), "ltrb", scores=False, dtypes=FP32),
-    _row("cropped-reg-max-20", "edge", Head(2, (32, 64), 5, 20, layout="cropped"), dtypes=FP32),
+    _row("cropped-reg-max-20", "edge", Head(2, (32, 64), 5, 20, layout="cropped"), own_bins=True, dtypes=FP32),
     _row("reg-max-1-one-class", "edge", Head(1, (32, 32), 1, 1), "xyxy", dtypes=FP32),
     _row("strides-4-to-64", "edge", Head(1, (64, 64), 2, strides=(4, 8, 16, 32, 64)), dtypes=FP16),
     _row("one-level", "edge", Head(3, (24, 8), 2, strides=(8,)), dtypes=FP32),
