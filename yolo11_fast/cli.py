@@ -357,7 +357,8 @@ def calibrate(
         scenario = open_timed_scenario("calibrate", words, output, rehearse)
         (scenario.folder / "results.json").unlink(missing_ok=True)
         session = Session(scenario)
-        gpu, capability = session.worker.call(describe_gpu)
+        with session.worker:
+            gpu, capability = session.worker.call(describe_gpu)
         path = table_path or own_table_path(gpu)
         table = read_table(path, capability, gpu) if path.exists() else Table(gpu, capability)
     jobs = calibrating.jobs(scenario, session.machine, 60 * minutes)
