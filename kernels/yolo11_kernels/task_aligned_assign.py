@@ -6,7 +6,7 @@ scores: (B, A, nc); boxes: (B, A, 4 or 5); points: (A, 2); labels: M rows for ea
 label's class inside its box is read, so nearly all the bytes are those of the (B, A, nc) target scores, written once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -16,6 +16,7 @@ from torch import Tensor
 from yolo11_kernels.assignment import Blocks, anchor_blocks, assign
 from yolo11_kernels.assignment.candidates import clear_anchors, enter_labels, errors_of
 from yolo11_kernels.assignment.owners import target_score
+from yolo11_kernels.assignment.pairs import find_pairs
 from yolo11_kernels.assignment.rotated import ROTATED, with_axis
 from yolo11_kernels.assignment.upright import UPRIGHT
 from yolo11_kernels.assignment.work import (
@@ -141,10 +142,12 @@ def task_aligned_assign(
     rules: Rules,
     results: Sequence[Tensor],
     label_errors: Tensor,
+    overlaps_of: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> None:
     """Fill the five contiguous `results`. `boxes` and `points` are contiguous, and nothing is empty.
 
-    `labels` are the classes, the boxes and the mask of B·M rows.
+    `labels` are the classes, the boxes and the mask of B·M rows. `overlaps_of` replaces the geometry's overlap: it
+    gets the row and the anchor of each pair of a label and an anchor inside it, and returns contiguous fp32.
     """
     (batch, anchors, classes), given, rows = scores.shape, boxes.shape[2], labels[0].shape[0]
     geometry, levels = ROTATED if given == 5 else UPRIGHT, describe_levels(((1, anchors),), (1.0,))
@@ -162,6 +165,13 @@ def task_aligned_assign(
             BLOCK=block,
             num_warps=warps,
         )
+        if overlaps_of is not None:
+            starts, pair_rows, pair_anchors = find_pairs(geometry, predictions, work, rules)
+            overlaps = overlaps_of(pair_rows, pair_anchors)
+            if len(overlaps):  # Otherwise no overlap is ever asked for.
+                predictions = predictions._replace(
+                    pair_starts=starts, pair_anchors=pair_anchors, pair_overlaps=overlaps
+                )
         assign(geometry, predictions, work, rules)
         block, warps = choose("task_aligned_assign.write", scores.device.index, (batch, anchors, classes), _WRITERS)
         write_targets[(batch * cdiv(anchors, block),)](

@@ -109,3 +109,23 @@ def test_bad_input_is_named(changes, message):
     inputs = assigner_inputs(SMALL, 1, False, torch.float32, "cpu")
     with pytest.raises((TypeError, ValueError), match=message):
         ops.task_aligned_assign(**inputs | changes)
+
+
+@both
+@pytest.mark.parametrize(
+    "result", [lambda sizes: -sizes, lambda sizes: sizes * torch.nan, lambda sizes: sizes[:, None]]
+)
+def test_an_overlap_that_cannot_be_ranked_is_refused(result, mode, device):
+    inputs = assigner_inputs(SMALL, (4, 2), False, torch.float32, device)
+    with mode(), pytest.raises(ValueError, match="overlap: expected it to return"):
+        nn.TaskAlignedAssigner(overlap=lambda labelled, _: result(labelled[:, 2]))(**inputs)
+
+
+@both
+def test_an_overlap_of_ones_own_may_get_no_pairs(mode, device):
+    inputs = assigner_inputs(SMALL, (4, 2), False, torch.float32, device)
+    with mode():
+        result = ops.task_aligned_assign(
+            **inputs | {"mask_gt": 0 * inputs["mask_gt"]}, overlap=lambda boxes, _: boxes[:, 0]
+        )
+    assert not result.fg_mask.any() and not result.target_scores.any()

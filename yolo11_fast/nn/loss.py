@@ -11,7 +11,7 @@ from yolo11_fast.ops.levels import HeadLogits
 from yolo11_fast.ops.task_aligned_assign import checked_task_aligned_assign
 from yolo11_fast.reference.detection_loss.arguments import AssignerSettings, Assignment, Labels, LossSettings
 from yolo11_fast.reference.head import Logits
-from yolo11_fast.reference.task_aligned_assign import YOLO11_ASSIGNER
+from yolo11_fast.reference.task_aligned_assign import YOLO11_ASSIGNER, Overlap
 
 
 class Branch(NamedTuple):
@@ -93,8 +93,10 @@ class DetectLoss(_WatchesLabels):
 class TaskAlignedAssigner(_WatchesLabels):
     """`ops.task_aligned_assign` with fixed settings. A bad label makes the scores NaN, and raises in a later call."""
 
-    def __init__(self, settings: AssignerSettings = YOLO11_ASSIGNER) -> None:
-        self.settings = settings
+    overlap: Overlap | None = None  # For one that was saved without it.
+
+    def __init__(self, settings: AssignerSettings = YOLO11_ASSIGNER, overlap: Overlap | None = None) -> None:
+        self.settings, self.overlap = settings, overlap
 
     def __call__(
         self,
@@ -106,6 +108,6 @@ class TaskAlignedAssigner(_WatchesLabels):
         mask_gt: Tensor,
     ) -> Assignment:
         arguments = pd_scores, pd_bboxes, anc_points, gt_labels, gt_bboxes, mask_gt
-        assignment, label_errors = checked_task_aligned_assign(*arguments, self.settings)
+        assignment, label_errors = checked_task_aligned_assign(*arguments, self.settings, overlap=self.overlap)
         self._note(label_errors)
         return assignment

@@ -1,5 +1,8 @@
 """The twin of `ops.task_aligned_assign`."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,22 @@ from yolo11_fast.reference.detection_loss.arguments import AssignerSettings, Ass
 from yolo11_fast.reference.detection_loss.assignment import Targets, assign
 
 YOLO11_ASSIGNER = AssignerSettings()
+Overlap = Callable[[Tensor, Tensor], Tensor]
+
+
+class BadOverlapError(ValueError):
+    """An overlap of the caller's own gave something that cannot be ranked."""
+
+
+def overlaps_of_pairs(overlap: Overlap, pd_bboxes: Tensor, gt_bboxes: Tensor, rows: Tensor, anchors: Tensor) -> Tensor:
+    """Call `overlap` on the boxes of these pairs. `rows` count through all images."""
+    values = overlap(gt_bboxes.flatten(0, 1)[rows], pd_bboxes[rows // gt_bboxes.shape[1], anchors])
+    if not isinstance(values, Tensor) or values.shape != rows.shape:
+        got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise BadOverlapError(f"overlap: expected it to return shape ({len(rows)},), got {got}")
+    if not ((values >= 0) & (values < torch.inf)).all():
+        raise BadOverlapError("overlap: expected it to return finite numbers, zero or more")
+    return values.float().contiguous()
 
 
 @torch.no_grad()
@@ -18,6 +37,8 @@ def checked_task_aligned_assign(
     gt_bboxes: Tensor,
     mask_gt: Tensor,
     settings: AssignerSettings = YOLO11_ASSIGNER,
+    *,
+    overlap: Overlap | None = None,
 ) -> tuple[Assignment, Tensor]:
     (batch, _, classes), rows = pd_scores.shape, gt_bboxes.shape[1]
     if not (rows and pd_scores.numel()):
@@ -31,7 +52,9 @@ def checked_task_aligned_assign(
     errors = (bad_class.any() * LabelError.CLASS.value + bad_box.any() * LabelError.BOX.value).int()
     real, images = ~(bad_class | bad_box), torch.arange(batch * rows, device=boxes.device) // rows
     targets = Targets(images, given_classes.where(valid & real, 0).long(), boxes, real, valid & real)
-    assigned, weights = assign(pd_bboxes.mT.to(wide), pd_scores.mT.to(wide), anc_points.T.to(wide), targets, settings)
+    predictions = pd_bboxes.mT.to(wide), pd_scores.mT.to(wide), anc_points.T.to(wide)
+    overlaps_of = overlap and partial(overlaps_of_pairs, overlap, pd_bboxes, gt_bboxes)
+    assigned, weights = assign(*predictions, targets, settings, overlaps_of)
 
     first_rows = images[::rows, None] * rows
     owner = assigned.where(assigned >= 0, first_rows)

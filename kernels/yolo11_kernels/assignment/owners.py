@@ -40,7 +40,7 @@ def resolve(geometry: Geometry, predictions: Predictions, work: Work, rules: Rul
         row = tl.where(tied, tl.load(work.first_rows + place.image), tl.where(contested, index_of(closest), row))
         owned = narrowed(place, (picks > 0) & ~tied)
         target = load_target(work.targets, row, owned.mask, geometry.length)
-        alignment, overlap = measure(geometry, predictions, rules, owned, target)
+        alignment, overlap = measure(geometry, predictions, rules, owned, row, target)
         tl.store(work.measures + 2 * slot, alignment, picks > 0)
         tl.store(work.measures + 2 * slot + 1, overlap, picks > 0)
         if rules.second_top_k > 0:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from yolo11_kernels.assignment.candidates import locate_candidates
+from yolo11_kernels.assignment.pairs import given_overlap
 from yolo11_kernels.assignment.work import (
     CANDIDATES,
     FLOOR,
@@ -39,14 +40,19 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def measure(geometry: Geometry, predictions: Predictions, rules: Rules, place: Place, target: tl.tuple) -> tl.tuple:
+def measure(
+    geometry: Geometry, predictions: Predictions, rules: Rules, place: Place, row: tl.tensor, target: tl.tuple
+) -> tl.tuple:
     """The alignment and the overlap of these anchors with a label's box and class. Both are zero where masked."""
     score = load_one_channel(predictions.scores, place, target[1])
     if predictions.points is None:
         score = tl.sigmoid(score)
-    x, y = anchor_points(predictions.points, place)
-    predicted = scaled(load_boxes(predictions.levels, predictions.boxes, place, geometry.length), place.stride)
-    overlap = geometry.overlap(predicted, geometry.seen_from(target[0], x, y))
+    if predictions.pair_starts is None:
+        x, y = anchor_points(predictions.points, place)
+        predicted = scaled(load_boxes(predictions.levels, predictions.boxes, place, geometry.length), place.stride)
+        overlap = geometry.overlap(predicted, geometry.seen_from(target[0], x, y))
+    else:
+        overlap = given_overlap(predictions, place, row)
     overlap = tl.where(place.mask & (overlap > 0), overlap, 0.0)
     return tl.where(place.mask, _power(score, rules.alpha) * _power(overlap, rules.beta), 0.0), overlap
 
@@ -97,7 +103,7 @@ def _play_round(
     inside = place.mask & geometry.contains(target[0], x, y, rules)
     is_first = place.mask & (index < top_k)
     if any_of(inside | is_first):
-        alignment, overlap = measure(geometry, predictions, rules, narrowed(place, inside), target)
+        alignment, overlap = measure(geometry, predictions, rules, narrowed(place, inside), row, target)
         tl.atomic_max(work.closest + slot_of(levels, place), rank_of(overlap, row), overlap > 0, sem="relaxed")
         bits = tl.where((alignment > 0) | is_first, alignment.to(tl.int32, bitcast=True), -1)
         position, weakest = _best_of_round(bits, place.anchor, top_k)

@@ -49,6 +49,10 @@ class Predictions(NamedTuple):
     points: torch.Tensor | None  # (A, 2)
     scores: Maps
     boxes: torch.Tensor  # (B, length, A): as seen from their anchors, in units of the stride.
+    # Where the caller has computed the overlaps: see `pairs`.
+    pair_starts: torch.Tensor | None = None  # (labels + 1,) int64
+    pair_anchors: torch.Tensor | None = None  # (pairs,) int32
+    pair_overlaps: torch.Tensor | None = None  # (pairs,) float32
 
 
 class Work(NamedTuple):

@@ -25,6 +25,7 @@ from tests.support import assert_same, causes_of, kernel_calls
 from yolo11_fast.graph import CapturedStep
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.criterion.assigner import EarliestTies
+from yolo11_fast.integration.notes import notes_of
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.head_logits import Head
 
@@ -106,7 +107,7 @@ def test_a_wrapped_iou_whose_term_ramps_up_from_zero(owners, monkeypatch, twins)
     criterion, preds, batch, seen = swapped(Detection(model_of())), levels(), labels(), set()
     for ramp in (0, 0.01):  # noqa: B007
         seen.add(assert_as_stock(criterion, preds, batch).sum().item())
-    assert len(seen) == 2 and bool(fused_calls("task_aligned_assign")) == (tal not in owners)
+    assert len(seen) == 2 and fused_calls("task_aligned_assign") == 2
     assert causes_of(criterion)["loss"].endswith("bbox_iou is not known code")
 
 
@@ -175,7 +176,9 @@ EDITS = {
     "a gain in a tensor": (_set("hyp.box", torch.tensor(3.0)), True),
     "a negative gain": (_set("hyp.dfl", -1), True),
     "eps": (_set("assigner.eps", 0.1), True),
-    "the assigner's IoU": (_set("assigner.iou_calculation", lambda *boxes: _diou(*boxes)[:, 0].relu()), False),
+    "the assigner's IoU": (_set("assigner.iou_calculation", lambda *boxes: _diou(*boxes)[:, 0].relu()), True),
+    "an IoU below zero": (_set("assigner.iou_calculation", lambda *boxes: _diou(*boxes)[:, 0] - 0.3), False),
+    "the assigner's picks": (_doubled(tal.TaskAlignedAssigner, "select_topk_candidates"), False),
     "the type of the criterion": (_set("type.bbox_decode", lambda *given: Detection.bbox_decode(*given) + 1), True),
 }
 
@@ -193,7 +196,7 @@ def test_an_edit_during_the_run(edit, monkeypatch, twins, caplog):
     dispatch.calls.clear()
     assert_as_stock(criterion, joined=False)
     assert_runs_as_written(criterion)
-    assert not fused_calls() and bool(fused_calls("task_aligned_assign")) == keeps_assigner
+    assert not fused_calls() and (causes_of(criterion)[ASSIGNER] is None) == keeps_assigner
     assert caplog.text.count(causes_of(criterion)["loss"]) == 1
 
 
@@ -274,16 +277,33 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.both_versions
+@pytest.mark.parametrize("owners", [(losses,), (losses, tal)], ids=["the loss's", "the assigner's too"])
 @pytest.mark.parametrize("task", ["detect", "obb"])
-def test_an_iou_of_ones_own_builds_nothing_of_boxes_times_anchors(task, device, monkeypatch):
-    monkeypatch.setattr(losses, "bbox_iou", _diou)
-    monkeypatch.setattr(losses, "probiou", lambda *boxes, **_: metrics.probiou(*boxes) ** 2)
+def test_an_iou_of_ones_own_builds_nothing_of_boxes_times_anchors(task, owners, device, monkeypatch):
+    for owner in owners:
+        monkeypatch.setattr(owner, "bbox_iou", _diou)
+        monkeypatch.setattr(owner, "probiou", lambda *boxes, **_: metrics.probiou(*boxes) ** 2)
     criterion, boxes = swapped(TASKS[task][0](model_of(device=device))), 100
     preds, batch = levels(device=device, task=task), labels(task, (boxes, 1), device)
     assert_as_stock(criterion, preds, batch)
     with Largest() as largest:
         criterion(preds.as_stock(), batch)
     assert kernel_calls("task_aligned_assign") and largest.elements < boxes * HEAD.anchors
+    assert [part for part, verdict in notes_of(criterion).items() if verdict] == [DECODE, ASSIGNER]
+
+
+def test_an_iou_of_the_assigners_own_gets_stocks_pairs_once_a_step(device):
+    class Recording(tal.TaskAlignedAssigner):
+        def iou_calculation(self, labelled, predicted):
+            self.calls.append((labelled, predicted, torch.tensor(self.bs)))
+            return super().iou_calculation(labelled, predicted).sqrt()
+
+    ours, stock = Detection(model_of(device=device)), Detection(model_of(device=device))
+    for criterion in (ours, stock):
+        criterion.assigner.__class__, criterion.assigner.calls = Recording, []
+    assert_as_stock(swapped(ours), levels(device=device), labels(device=device), stock=stock)
+    assert_same(ours.assigner.calls, stock.assigner.calls)
+    assert kernel_calls("task_aligned_assign") and len(ours.assigner.calls) == 1
 
 
 def test_the_assigner_of_any_criterion_is_swapped(twins):

@@ -1,6 +1,7 @@
 """The task-aligned assigner: its settings for the fused loss, and its own swap beneath a loss that runs as written."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from yolo11_fast.guard import compare
 from yolo11_fast.guard.isolate import CPU, replicate
 from yolo11_fast.guard.recognise import Role
-from yolo11_fast.guard.verdict import NOT_RUN, Checks, Verdict, agrees, attempt, ran, unless
+from yolo11_fast.guard.verdict import AGREES, NOT_RUN, Checks, Verdict, agrees, attempt, ran, unless, unsupported
 from yolo11_fast.integration.criterion.capture import watch_in_graph
 from yolo11_fast.integration.criterion.check import kernels_agree, observe
 from yolo11_fast.integration.criterion.examples import criteria_of, stock_criterion
@@ -37,6 +38,7 @@ from yolo11_fast.reference.detection_loss import label_corners
 from yolo11_fast.reference.detection_loss.arguments import AssignerSettings
 from yolo11_fast.reference.detection_loss.geometry import widened
 from yolo11_fast.reference.dfl_decode import anchor_grid
+from yolo11_fast.reference.task_aligned_assign import BadOverlapError, Overlap
 
 PART = "assigner in the loss"
 _SETTINGS = ("topk", "topk2", "alpha", "beta", "eps", "stride", "stride_val", "num_classes", "bg_idx")
@@ -60,10 +62,10 @@ def require_plain_ranking(assigner: Any) -> None:
     require(not ranked_by, f"YOLO26's assigner ranks anchors by their {ranked_by} too, which no kernel does yet")
 
 
-def read_assigner(plan: Plan, assigner: Any) -> tuple[AssignerSettings, Facts]:
+def read_assigner(plan: Plan, assigner: Any, role: Role | None = None) -> tuple[AssignerSettings, Facts]:
     """Raises `Declined` unless the op gives this assigner's result."""
     require_plain_ranking(assigner)
-    facts = known_facts(plan, ASSIGNER, assigner)
+    facts = known_facts(plan, role or ASSIGNER, assigner)
     return _settings(assigner, facts["reads"]), facts
 
 
@@ -81,19 +83,30 @@ def _settings(assigner: Any, reads: frozenset[str]) -> AssignerSettings:
     return settings
 
 
-def _assign(settings: AssignerSettings, widens_targets: bool, inputs: Sequence[Tensor]) -> tuple[tuple, Tensor]:
+def _assign(
+    settings: AssignerSettings, widens_targets: bool, inputs: Sequence[Tensor], overlap: Overlap | None
+) -> tuple[tuple, Tensor]:
     scores, predicted, points, classes, boxes, mask = inputs
     if widens_targets:  # These releases write to their caller's tensor.
         sides = boxes.detach()[..., 2:4]
         sides.copy_(widened(sides, settings.widening()).where(mask.bool(), sides))
-    assignment, label_errors = checked_task_aligned_assign(scores, predicted, points, classes, boxes, mask, settings)
+    arguments = scores, predicted, points, classes, boxes, mask, settings
+    assignment, label_errors = checked_task_aligned_assign(*arguments, overlap=overlap)
     return tuple(assignment), label_errors
 
 
+def _nearness(labelled: Tensor, predicted: Tensor) -> Tensor:
+    """Stands in for a user's overlap in the check of the kernels, since that may count its calls."""
+    return 16 / (16 + (labelled - predicted).abs().mean(1))
+
+
 class AssignerSwap(Swap, StockClass):
+    """If only its `iou_calculation` is not known, that runs as written, on the same pairs of boxes as in stock."""
+
     _fast_plan: Plan
     _fast_checks: Checks
     _fast_part: str
+    _fast_overlaps = AGREES  # Until an overlap of its own gives numbers that the kernels cannot rank.
     _fast_local_flag: LabelFlag | None = None
 
     @staticmethod
@@ -107,8 +120,12 @@ class AssignerSwap(Swap, StockClass):
         fused = self._fused(*args) if len(args) == 6 and not kwargs else None
         return super().forward(*args, **kwargs) if fused is None else fused
 
-    def code_verdict(self) -> Verdict:
-        return attempt(lambda: agrees(reading=read_assigner(self._fast_plan, self)))
+    def fused_form(self) -> Verdict:
+        def read(role: Role) -> Verdict:
+            settings, facts = read_assigner(self._fast_plan, self, role)
+            return agrees(**facts, settings=settings, has_own_overlap=role is AROUND_OVERLAP)
+
+        return attempt(partial(read, ASSIGNER)) or (self._fast_overlaps and attempt(partial(read, AROUND_OVERLAP)))
 
     @torch.compiler.disable
     def _fused(self, *inputs: Any) -> tuple | None:
@@ -116,32 +133,41 @@ class AssignerSwap(Swap, StockClass):
         # Without labels there is nothing to assign, and releases differ in the dtypes of that answer.
         if runs_as_stock() or not all(isinstance(given, Tensor) and given.numel() for given in inputs):
             return None
-        if not (verdict := self.code_verdict()) or not swaps_take(scores):
-            note(self, self._fast_part, verdict and unless(dispatch.obstacle(scores)) and NOT_RUN)
+        if not (form := self.fused_form()) or not swaps_take(scores):
+            note(self, self._fast_part, form and unless(dispatch.obstacle(scores)) and NOT_RUN)
             return None
-        settings, facts = verdict.facts["reading"]
-        if (scores.shape[2:], boxes.shape[2:]) != ((self.num_classes,), (4 + facts["rotated"],)):
+        if (scores.shape[2:], boxes.shape[2:]) != ((self.num_classes,), (4 + form.facts["rotated"],)):
             return None
-
-        def trial(seed: int) -> tuple[Callable[[Any], Any], Any]:
-            sample = _sample(self.num_classes, facts["rotated"], seed)
-            sample = [ours.to(given) for ours, given in zip(sample, inputs, strict=True)]
-            return lambda _: _assign(settings, False, sample)[0], ()
-
-        key = facts["rotated"], settings.second_top_k is None, boxes.dtype
-        if not (verdict := kernels_agree(self._fast_checks, key, scores, trial)):
+        if not (verdict := self._check_kernels(form.facts, inputs)):
             note(self, self._fast_part, verdict)
             return None
+        self.bs, self.n_max_boxes = len(scores), labelled.shape[1]
+        overlap = self.iou_calculation if form.facts["has_own_overlap"] else None
         try:
-            assignment, label_errors = _assign(settings, facts["widens_targets"], inputs)
+            assignment, label_errors = _assign(form.facts["settings"], form.facts["widens_targets"], inputs, overlap)
+        except BadOverlapError:
+            if boxes.isfinite().all():  # Otherwise the network has overflowed, which the next step may not.
+                self._fast_overlaps = unsupported("its IoU does not give a finite number of zero or more for each pair")
+                note(self, self._fast_part, self._fast_overlaps)
+            return None
         except (TypeError, ValueError):  # The op's checks are stricter than stock, which would broadcast some shapes.
             return None
-        watch_in_graph(lambda: (self.code_verdict().facts.get("reading", [None])[0], self.num_classes))
-        self.bs, self.n_max_boxes = len(scores), labelled.shape[1]
+        watch_in_graph(lambda: (self.fused_form().facts.get("settings"), self.num_classes))
         note(self, self._fast_part, ran("task_aligned_assign"))
         self._fast_local_flag = LabelFlag.noting(self._fast_local_flag, label_errors)
         self._fast_local_flag.poll()
         return assignment
+
+    def _check_kernels(self, facts: Facts, inputs: Sequence[Tensor]) -> Verdict:
+        settings, overlap = facts["settings"], _nearness if facts["has_own_overlap"] else None
+
+        def trial(seed: int) -> tuple[Callable[[Any], Any], Any]:
+            sample = _sample(self.num_classes, facts["rotated"], seed)
+            sample = [ours.to(given) for ours, given in zip(sample, inputs, strict=True)]
+            return lambda _: _assign(settings, False, sample, overlap)[0], ()
+
+        key = facts["rotated"], settings.second_top_k is None, overlap, inputs[1].dtype
+        return kernels_agree(self._fast_checks, key, inputs[0], trial)
 
 
 class EarliestTies(TorchFunctionMode):
@@ -173,8 +199,11 @@ def _sample(classes: int, rotated: bool, seed: int = 0) -> list[Tensor]:
     return [noise(IMAGES, len(points), classes, seed=seed + 2).sigmoid(), torch.cat(boxes, 2), points, *columns]
 
 
-def _probe(original: Any) -> Verdict:
-    assigner, code = replicate(original, device=CPU), read_code(ASSIGNER, original, _SETTINGS + _WRITTEN_BY_A_CALL)
+def _probe(original: Any, has_own_overlap: bool = False) -> Verdict:
+    code = read_code(AROUND_OVERLAP if has_own_overlap else ASSIGNER, original, _SETTINGS + _WRITTEN_BY_A_CALL)
+    assigner = replicate(original, device=CPU)
+    overlap = _nearness if has_own_overlap else None
+    vars(assigner).update({"iou_calculation": overlap} if overlap else {})
     swap_out(assigner)
     # These all differ from each other, so that the code cannot pass while it reads the wrong one.
     vars(assigner).update(topk=7, topk2=3, alpha=0.7, beta=4, stride=[7, 19], stride_val=14)
@@ -184,7 +213,7 @@ def _probe(original: Any) -> Verdict:
         with EarliestTies():
             expected = observe(lambda _: tuple(assigner(*given)), ())
         widens_targets = not torch.equal(given[4], own[4])
-        ours = observe(lambda _: _assign(_settings(assigner, code["reads"]), widens_targets, own)[0], ())
+        ours = observe(lambda _: _assign(_settings(assigner, code["reads"]), widens_targets, own, overlap)[0], ())
         facts = {"rotated": rotated, "widens_targets": widens_targets, "switches": code["switches"]}
         return compare.close(ours, expected, compare.SAME_FORMULA) and agrees(**facts)
 
@@ -199,3 +228,9 @@ def _examples(networks: Sequence[nn.Module]) -> Iterator[nn.Module]:
 
 
 ASSIGNER = Role("an assigner", "loss", TABLE, ("forward", "__call__"), _probe, _examples)
+AROUND_OVERLAP = replace(
+    ASSIGNER,
+    name="an assigner but for its IoU",
+    probe=partial(_probe, has_own_overlap=True),
+    honours=("iou_calculation",),
+)

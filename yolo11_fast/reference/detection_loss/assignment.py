@@ -1,5 +1,6 @@
 """The task-aligned assignment in plain PyTorch, with static shapes and no read on the host."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,11 +31,17 @@ def _best(values: Tensor, count: int) -> Tensor:
 
 
 def assign(
-    boxes: Tensor, scores: Tensor, centres: Tensor, targets: Targets, settings: AssignerSettings
+    boxes: Tensor,
+    scores: Tensor,
+    centres: Tensor,
+    targets: Targets,
+    settings: AssignerSettings,
+    overlaps_of: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each anchor's label row, or −1, and its target score. `targets` has at least one row.
 
     boxes: (batch, 4 or 5, anchors) and centres: (2, anchors), in pixels; scores: (batch, classes, anchors).
+    `overlaps_of` replaces the geometry's overlap. It gets the row and the anchor of each anchor inside a label's box.
     """
     (batch, _, anchors), count = boxes.shape, len(targets.images)
     if not batch:
@@ -44,9 +51,21 @@ def assign(
     parts = [slice(first, first + step) for first in range(0, count, step)]
     geometry = UPRIGHT if boxes.shape[1] == 4 else ROTATED
 
-    def measure(predicted: Box, labelled: Box, own_scores: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
-        """Overlap and alignment: zero outside, and in place of a NaN."""
-        overlap = geometry.overlap(predicted, labelled)
+    def inside_of(part: slice) -> Tensor:
+        labelled = targets.boxes[part, :, None].unbind(1)
+        return geometry.contains(labelled, centres, settings.widening()) & targets.takes_part[part, None]
+
+    given = None
+    if overlaps_of is not None:
+        pairs = inside_of(slice(None)).nonzero(as_tuple=True)
+        given = boxes.new_zeros(count, anchors).index_put_(pairs, overlaps_of(*pairs).to(boxes.dtype))
+
+    def measure(predicted: Box, row: Tensor, own_scores: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
+        """Overlap and alignment with the labels in `row`: zero outside, and in place of a NaN."""
+        if given is None:
+            overlap = geometry.overlap(predicted, targets.boxes[row].unbind(2))
+        else:
+            overlap = given[row, torch.arange(anchors, device=row.device)]
         overlap = overlap.where(inside & (overlap > 0), 0)
         alignment = own_scores**settings.alpha * overlap**settings.beta
         return overlap, alignment.where(inside & (alignment > 0), 0)
@@ -61,9 +80,9 @@ def assign(
     closest, closest_overlap = first_rows[:, None].expand(-1, anchors), boxes.new_zeros(batch, anchors)
     picks = picker = rows.new_zeros(batch, anchors)
     for part in parts:
-        images, labelled = targets.images[part], targets.boxes[part, :, None].unbind(1)
-        inside = geometry.contains(labelled, centres, settings.widening()) & targets.takes_part[part, None]
-        overlap, alignment = measure(boxes[images].unbind(1), labelled, scores[images, targets.classes[part]], inside)
+        images, inside = targets.images[part], inside_of(part)
+        own_scores = scores[images, targets.classes[part]]
+        overlap, alignment = measure(boxes[images].unbind(1), rows[part, None], own_scores, inside)
         picked = _best(alignment, settings.top_k) & inside
         picks = by_anchor(picks, part, picked.long(), "sum")
         picker = by_anchor(picker, part, picked * rows[part, None], "amax")
@@ -75,7 +94,7 @@ def assign(
     owner, assigned = closest.where(picks > 1, picker), picks > 0
     overlap, alignment = measure(
         boxes.unbind(1),
-        targets.boxes[owner].unbind(2),
+        owner,
         scores.gather(1, targets.classes[owner][:, None])[:, 0],
         (picks == 1) | (picks > 1) & (closest_overlap > 0),
     )

@@ -13,7 +13,7 @@ from yolo11_fast.ops import AssignerSettings, Assignment, task_aligned_assign
 from yolo11_fast.reference import task_aligned_assign as reference
 from yolo11_fast.reference.detection_loss import label_corners
 from yolo11_fast.reference.dfl_decode import anchor_grid, dfl_decode
-from yolo11_fast.reference.task_aligned_assign import YOLO11_ASSIGNER
+from yolo11_fast.reference.task_aligned_assign import YOLO11_ASSIGNER, Overlap
 from yolo11_fast.verify.case import Case, Inputs, widened
 from yolo11_fast.verify.head_logits import Head
 from yolo11_fast.verify.loss_rows import FP16, FP32, SMALL, Tag, disputed_rows, make_labels
@@ -70,13 +70,14 @@ def _row(
     settings: AssignerSettings = YOLO11_ASSIGNER,
     *,
     rotated: bool = False,
+    overlap: Overlap | None = None,
     **options: Any,
 ) -> Case:
     def fused(**inputs: Tensor) -> Assignment:
-        return task_aligned_assign(**inputs, settings=settings)
+        return task_aligned_assign(**inputs, settings=settings, overlap=overlap)
 
     def twin(**inputs: Tensor) -> Assignment:
-        return reference.checked_task_aligned_assign(**inputs, settings=settings)[0]
+        return reference.checked_task_aligned_assign(**inputs, settings=settings, overlap=overlap)[0]
 
     def peer(**inputs: Tensor) -> Any:
         from yolo11_fast.verify.stock_losses import stock_assign  # It needs Ultralytics.
@@ -90,7 +91,7 @@ def _row(
         partial(assigner_inputs, head, counts, rotated),
         fused,
         twin,
-        launches=(4 + bool(settings.second_top_k), 0),
+        launches=(4 + bool(settings.second_top_k) + 2 * bool(overlap), 0),
         least_bytes=lambda size: (head.anchors * (4 * head.classes + 8 * (4 + rotated) + 17), 0),
         peers={"stock": peer} if tag == "model" and find_spec("ultralytics") else {},
         discrete=tag != "edge",
@@ -100,10 +101,15 @@ def _row(
     return case
 
 
+def _nearness(labelled: Tensor, predicted: Tensor) -> Tensor:
+    return (1 - (labelled - predicted).abs().mean(1) / 32).clamp(min=0)
+
+
 CASES = [
     _row("upright", "tiny", SMALL, (4, 2), dtypes=FP32 + FP16),
     _row("crowded-second-top-2", "edge", Head(3, (96, 96), 20), (1, 0, 24), AssignerSettings(13, 2), dtypes=FP32),
     _row("rotated", "edge", Head(2, (96, 96), 20), (2, 7), rotated=True, dtypes=FP32),
+    _row("own-overlap", "edge", Head(3, (192, 160), 20), (1, 0, 24), overlap=_nearness, dtypes=FP32),
     _row("b16-640-14-boxes", "model", Head(16, (640, 640)), 14, dtypes=FP16, compiled=True),
     _row("b16-640-500-boxes", "model", Head(16, (640, 640)), 500, dtypes=FP16),
     _row("b16-1024-100-rotated", "model", Head(16, (1024, 1024), 15), 100, rotated=True, dtypes=FP16),
