@@ -29,10 +29,11 @@ def notes_of(owner: object) -> dict[str, Verdict]:
 
 
 def share_notes(owner: object, keeper: object) -> None:
-    """From now on, notes on the short-lived `owner` are kept with `keeper`."""
-    kept = _notes.setdefault(keeper, {})
-    kept.update(notes_of(owner))
-    _notes[owner] = kept
+    """From now on, notes on `owner`, and on whatever shares them already, are kept with `keeper`."""
+    kept, own = _notes.setdefault(keeper, {}), _notes.setdefault(owner, {})
+    kept.update(own)
+    for sharer in [sharer for sharer, notes in _notes.items() if notes is own]:
+        _notes[sharer] = kept
 
 
 def forget_notes(owner: object) -> None:

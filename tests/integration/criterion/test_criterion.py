@@ -28,6 +28,7 @@ from yolo11_fast import accelerate
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.criterion.assigner import EarliestTies
 from yolo11_fast.integration.modules.logits import ByLevel
+from yolo11_fast.integration.notes import share_notes
 from yolo11_fast.integration.swap import as_stock
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.graph_safety import forbid_host_sync
@@ -231,9 +232,10 @@ def test_end_to_end_pairs(name, reg_max, twins):
     )
     assert criteria.takes_levels(criterion) and criteria.capture_of(criterion).verdict
     assert_as_stock(criterion, preds, joined=False)
+    share_notes(criterion, keeper := torch.nn.Identity())  # As `capture_step` has the network report for it.
     criterion.one2one.bce.register_forward_hook(lambda *_: None)
     assert_as_stock(criterion, preds, joined=False)
-    assert causes_of(criterion)["loss: one2one"] == "its bce has a hook" and not causes_of(criterion)["loss: one2many"]
+    assert causes_of(keeper)["loss: one2one"] == "its bce has a hook" and not causes_of(keeper)["loss: one2many"]
     criteria.restore_criterion(criterion)
     assert type(criterion.one2one) is Detection
 

@@ -216,6 +216,7 @@ def test_a_subclass_gets_stocks_logits_and_assignment_over_the_fused_terms(twins
 
         def loss(self, preds, batch):
             (_, places, corners, *_), terms, items = self.get_assigned_targets_and_loss(preds, batch)
+            terms[0] *= 2
             return terms + self.strength * (preds["scores"].mean() + corners.mean() + places.float().mean()), items
 
     head = Head(3, (64, 64), 8, strides=(8, 16))
@@ -234,6 +235,13 @@ def test_a_subclass_that_only_looks_keeps_the_whole_loss(twins):
 
     assert_as_stock(criterion := swapped(Looking(model_of())))
     assert fused_calls() and not criteria.takes_levels(criterion) and not criteria.capture_of(criterion).verdict
+
+
+def test_a_cuda_tensor_of_strides_is_read_again_after_a_write(place):
+    criterion = swapped(Detection(model_of(device=place)))
+    key = criteria.capture_of(criterion).key
+    criterion.stride[1] = 14
+    assert criteria.capture_of(criterion).key != key
 
 
 def test_an_edited_decode_is_kept(twins):
@@ -320,17 +328,20 @@ def test_the_assigner_of_any_criterion_is_swapped(twins):
     assert type(criterion.matcher) is tal.TaskAlignedAssigner
 
 
-def test_a_graph_of_ones_own_follows_the_criterion_inside_it(place, counts):
-    criterion, scale = swapped(Detection(model_of(device=place))), nn.Linear(1, 1, device=place)
-    preds, batch = levels(device=place), labels(device=place)
-    preds.branches[0].boxes[:] = [level.detach() for level in preds.branches[0].boxes]
-    preds.branches[0].scores[:] = [level.detach() for level in preds.branches[0].scores]
+@pytest.mark.parametrize("pair", [False, pytest.param(True, marks=by_name)], ids=["a gain", "a branch's weight"])
+def test_a_graph_of_ones_own_follows_the_criterion_inside_it(pair, place, counts):
+    criterion = swapped((losses.E2ELoss if pair else Detection)(model_of(device=place)))
+    scale, logits, batch = nn.Linear(1, 1, device=place), levels(device=place), labels(device=place)
+    for part in logits.branches[0]:
+        part[:] = [level.detach() for level in part]
+    preds = {"one2many": logits, "one2one": logits} if pair else logits
 
     def loss_of(batch):
         return criterion(preds, batch)[0].sum() * scale.weight.sum()
 
     step = CapturedStep(loss_of, scale)
-    for criterion.hyp.box in (1.0, 1.0, 1.0, 1.0, 5.0):
+    for value in (1.0, 1.0, 1.0, 1.0, 5.0):
+        setattr(*((criterion, "o2m") if pair else (criterion.hyp, "box")), value)
         (loss := step(batch)).backward()
         assert_same(loss, loss_of(batch))
     assert counts["replays"]

@@ -62,8 +62,8 @@ class BranchSwap(Swap, StockClass):
 
     def _note(self, part: str, verdict: Verdict) -> None:
         """It warns if an edit during the run ends what was running."""
-        part = self._named(part)
-        note(self, part, verdict, loud=notes_of(self).get(part, verdict).kind is not Kind.UNSUPPORTED)
+        before = notes_of(self).get(part := self._named(part), NOT_RUN)
+        note(self, part, verdict, loud=before != NOT_RUN and before.kind is not Kind.UNSUPPORTED)
 
     def _swap_assigners(self) -> None:
         if not all(isinstance(one, AssignerSwap) and notes_of(one) for one in assigners_in(self)):
@@ -138,7 +138,7 @@ class BranchSwap(Swap, StockClass):
     def bbox_decode(self, *args: Any, **kwargs: Any) -> Tensor:
         # The compiler fuses stock's decode with what follows it.
         is_plain = len(args) > 1 and not (kwargs or torch.compiler.is_compiling()) and swaps_take(args[1])
-        if is_plain and args[1].shape[2:] == (4 * self.reg_max,):
+        if is_plain and getattr(self, "use_dfl", False) and args[1].shape[2:] == (4 * getattr(self, "reg_max", 0),):
             verdict = decode.decode_verdict(self, self._fast_plan) and decode.check_decode(self._fast_checks, args[1])
             boxes = decode.fused_decode(self, *args) if verdict else None
             note(self, self._named(decode.PART), verdict and ran("dfl_decode"))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils import _pytree as pytree  # PyTorch 2.2 lacks some of its names.
 
 from yolo11_fast.guard import compare
 from yolo11_fast.guard.isolate import noise_like, without_trace
@@ -21,14 +21,16 @@ _FINDING = "on the first batch, the kernels disagreed with plain PyTorch"
 
 def observe(call: Callable[[Any], Any], inputs: Any) -> dict[str, Tensor]:
     """By name, all results of `call` on the tree `inputs`, and the gradients of those inputs."""
-    inputs = tree_map_only(Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()), inputs)
-    results = {f"result{keystr(path)}": leaf for path, leaf in tree_flatten_with_path(call(inputs))[0]}
+    inputs = pytree.tree_map_only(
+        Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()), inputs
+    )
+    results = {f"result{pytree.keystr(path)}": leaf for path, leaf in pytree.tree_flatten_with_path(call(inputs))[0]}
     seen: dict[str, Tensor] = {}
     for name, result in results.items():  # Each term is compared alone, since one may be a thousand times another.
         are_terms = result.ndim == 1 and len(result) < 9
         seen |= {f"{name}, term {index}": term for index, term in enumerate(result)} if are_terms else {name: result}
     if outputs := [result for result in results.values() if result.requires_grad]:
-        leaves = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        leaves = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.requires_grad]
         seeds = [1 + noise_like(output).abs() for output in outputs]
         for gradient in torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True):
             # Levels are joined, since in half precision one with next to no gradient has only rounding to show.

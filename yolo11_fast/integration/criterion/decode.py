@@ -24,7 +24,6 @@ PART = "decode in the loss"
 def decode_verdict(criterion: Any, plan: Plan) -> Verdict:
     def read() -> Verdict:
         known_facts(plan, DECODE, criterion)
-        require(criterion.use_dfl, "it has no bins to decode")
         require(has_plain_bins(criterion), "its proj is not a fixed 0, 1, 2, …")
         return AGREES
 

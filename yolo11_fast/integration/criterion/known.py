@@ -12,6 +12,7 @@ from torch.nn import functional
 from yolo11_fast.guard import compare
 from yolo11_fast.guard.recognise import Role
 from yolo11_fast.guard.verdict import Declined, Verdict, agrees, attempt, unchecked
+from yolo11_fast.guard.watch import MISSING
 from yolo11_fast.integration.criterion.assigner import EarliestTies, require_plain_ranking
 from yolo11_fast.integration.criterion.capture import Batch
 from yolo11_fast.integration.criterion.check import observe
@@ -26,6 +27,7 @@ from yolo11_fast.integration.criterion.parts import (
     part_at,
     read_code,
     replica_of,
+    require,
     require_bare,
 )
 from yolo11_fast.integration.criterion.samples import ALL, IMAGES, LONE, SMALLEST, sample_labels, sample_logits
@@ -58,6 +60,7 @@ def read_loss(criterion: Any, method: str, plan: Plan) -> Detection:
     owners = [(PARTS[path], path, part_at(criterion, path)) for path in family.parts]
     for role, path, owner in (*owners, (METHODS[method], "", criterion)):
         if owner is not None:  # With one bin there is no loss of bins.
+            require(owner is not MISSING, f"it has no {path}")
             require_bare(path, owner if path else None)
             facts.update(known := known_facts(plan, role, owner))
             reads |= known["reads"]

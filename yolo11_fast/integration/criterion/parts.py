@@ -113,8 +113,8 @@ def replica_of(criterion: Any) -> Any:
 def values_of(criterion: Any, name: str) -> tuple[float, ...]:
     """The numbers in an attribute. Reading a tensor waits for its device, so that is done only when it has changed."""
     held = getattr(criterion, name)
-    if not isinstance(held, Tensor):
-        return tuple(map(float, held))
+    if not (isinstance(held, Tensor) and held.is_cuda):
+        return tuple(map(float, held.tolist() if isinstance(held, Tensor) else held))
     cache = vars(criterion).setdefault("_fast_local_values", {})
     mark = held.data_ptr(), held.is_inference() or held._version
     if name not in cache or cache[name][0] is not held or cache[name][1] != mark:

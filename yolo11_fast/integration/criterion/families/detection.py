@@ -5,7 +5,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from yolo11_fast.integration.criterion.assigner import number, read_assigner
 from yolo11_fast.integration.criterion.capture import Batch
@@ -169,8 +168,8 @@ class Detection:
     def result(self, loss: DetectionLoss, images: int) -> tuple[Tensor, Any]:
         """What the criterion returns. Some releases have a last term that is always zero, or lack our last."""
         terms = loss.terms
-        if len(terms) != self.term_count:
-            terms = functional.pad(terms, (0, self.term_count - len(terms)))
+        if (missing := self.term_count - len(terms)) != 0:
+            terms = torch.cat((terms, terms.new_zeros(missing))) if missing > 0 else terms[:missing]
         return (terms.sum() if self.summed else terms) * images, self.items(terms)
 
     @classmethod
