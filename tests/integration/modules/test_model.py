@@ -135,6 +135,14 @@ def test_an_edit_of_the_neck_takes_effect(name, device, monkeypatch):
         assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
 
 
+def test_an_edit_of_all_convolutions_reaches_the_heads_last_ones(device, strict, monkeypatch):
+    ours, stock = pair(detection_model().to(device))
+    batch = random_batch(device=device)
+    forward = nn.Conv2d.forward
+    monkeypatch.setattr(nn.Conv2d, "forward", lambda conv, x: forward(conv, x) + 0.5)
+    assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
+
+
 def test_head_concatenates_only_for_those_who_look(device, monkeypatch):
     model, batch, outputs, by_level = accelerate(detection_model().to(device)), random_batch(device=device), [], []
     real = logits.head_logits

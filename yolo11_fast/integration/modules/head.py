@@ -24,6 +24,7 @@ from yolo11_fast.reference.dfl_decode import dfl_decode as twin_decode
 from yolo11_fast.reference.head import Logits
 
 Levels = Sequence[Tensor]
+BARE_CONVOLUTION = ((nn.Conv2d, "forward"), (nn.Conv2d, "_conv_forward"))
 
 
 def stock_head(name: str = "Detect") -> Any:
@@ -44,7 +45,7 @@ def _bins_in(networks: Sequence[nn.Module]) -> list[nn.Module]:
     return [head.dfl for head in heads if head.reg_max > 1]
 
 
-BINS = Role("DFL", "decode", TABLE, ("forward", "__call__"), _probe_bins, _bins_in)
+BINS = Role("DFL", "decode", TABLE, ("forward", "__call__"), _probe_bins, _bins_in, library=BARE_CONVOLUTION)
 
 
 class HeadSwap(ModuleSwap):

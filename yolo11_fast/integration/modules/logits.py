@@ -18,7 +18,7 @@ from yolo11_fast.guard.recognise import Role
 from yolo11_fast.guard.verdict import Verdict, agrees
 from yolo11_fast.integration.modules.base import TABLE
 from yolo11_fast.integration.modules.check import randomised
-from yolo11_fast.integration.modules.head import HeadSwap, named_leaves, probe_features, stock_head
+from yolo11_fast.integration.modules.head import BARE_CONVOLUTION, HeadSwap, named_leaves, probe_features, stock_head
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import swap_out, swaps_take
 from yolo11_fast.nn.layers import head_branch, head_logits
@@ -127,4 +127,5 @@ TRAINING_HEAD = Role(
     probe=_probe,
     examples=_examples,
     honours=("_inference", "postprocess", "end2end", "kpts_decode"),
+    library=((nn.Sequential, "forward"), *BARE_CONVOLUTION),
 )
