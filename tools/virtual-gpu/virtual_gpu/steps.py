@@ -1,4 +1,4 @@
-"""One steady training step of an Ultralytics model: forward, loss and backward, in fp16 and channels-last.
+"""One steady training step of an Ultralytics model: forward, loss and backward, in fp16.
 
 The network's kernels are launched but not computed, so any size is quick. Only the stock loss is computed, since its
 shapes depend on values.
@@ -36,8 +36,10 @@ def build_network(name: str, activation: str | None) -> Any:
 
     if activation:
         Conv.default_act = getattr(torch.nn, activation)()
-    network = YOLO(name).model.cuda().train().to(memory_format=torch.channels_last)
+    network = YOLO(name).model.cuda().train()
     network.args = get_cfg()
+    if getattr(network.args, "channels_last", False) is not False:  # As this release's trainer does by default.
+        network.to(memory_format=torch.channels_last)
     return network
 
 
