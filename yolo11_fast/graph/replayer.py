@@ -106,7 +106,8 @@ class Replayer(ABC, Generic[Graph]):
 
     def _giving_way(self) -> AbstractContextManager[object]:
         """For an uncaptured call, which cannot use the graphs' memory."""
-        return memory.GivingWay() if self._graphs and not torch.compiler.is_compiling() else nullcontext()
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return memory.GivingWay() if self._graphs and not is_traced else nullcontext()
 
     def _graph_for(self, call: Call) -> Graph | None:
         """The graph to replay, captured now if it is due, or None to run uncaptured."""

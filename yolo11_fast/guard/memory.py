@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from yolo11_fast.guard.verdict import is_out_of_memory, unchecked
@@ -18,6 +20,7 @@ from yolo11_fast.ops import dispatch
 
 Result = TypeVar("Result")
 GAVE_WAY = unchecked("other work needed its memory", "A smaller batch would leave room for both.")
+_BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 class Use(IntEnum):
@@ -103,3 +106,22 @@ class GivingWay(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return retried(op, *args, **(kwargs or {}))
+
+
+class CallsGiveWay(TorchFunctionMode):
+    """The same for anyone's code, call by call. It is slower, but leaves alone what an export sees of operators."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **(kwargs or {}))
+        if function not in _BACKWARD_PASSES:
+            return retried(function, *args, **(kwargs or {}))
+        with GivingWay():  # As a whole, a backward pass cannot be repeated.
+            return function(*args, **(kwargs or {}))
+
+    def switch(self, on: bool) -> None:
+        """For a span that is no block of code. Others may end first, so it goes beneath all but the default device."""
+        modes = [mode for _ in range(torch._C._len_torch_function_stack()) if (mode := _pop_mode()) is not self][::-1]
+        place = int(bool(modes) and isinstance(modes[0], DeviceContext))
+        for mode in modes[:place] + [self] * on + modes[place:]:
+            _push_mode(mode)

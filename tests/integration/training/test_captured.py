@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.overrides import _get_current_function_mode
 from ultralytics.models.yolo.detect import DetectionTrainer
 
+from tests.guard.test_memory import Hoard
 from tests.support import SMALL, causes_of, train_arguments
 from yolo11_fast.graph.pool import CudaPool
 from yolo11_fast.guard import memory
@@ -245,17 +246,6 @@ def test_a_failed_capture_says_so_once_and_trains_on(counts, data, tmp_path, mon
     assert caplog.text.count("not permitted") == 1
 
 
-class Hoard:
-    """Holds memory as the loader's image cache does."""
-
-    def __init__(self):
-        self.pixels = torch.empty(200 * MIB, dtype=torch.uint8, device="cuda")
-        memory.hold(self, memory.Use.IMAGES, self.pixels.nbytes, self.pixels.device)
-
-    def give_back(self):
-        self.pixels = None
-
-
 @pytest.mark.parametrize("event", ["on_train_epoch_end", "on_val_batch_end", "on_train_batch_end"])
 def test_work_that_needs_our_memory_gets_it_once_and_images_go_before_graphs(room, data, tmp_path, event):
     hoards, needs = [], []
@@ -271,7 +261,7 @@ def test_work_that_needs_our_memory_gets_it_once_and_images_go_before_graphs(roo
     ours = Run(data, tmp_path, ours=True, epochs=2, val=True, callbacks={"on_train_epoch_start": hoard, event: need})
     assert needs and hoards[0].pixels is None
     assert ours.replayed == "--++++++"
-    assert _get_current_dispatch_mode() is None
+    assert _get_current_function_mode() is None
 
 
 def test_graphs_stay_through_validation_until_it_needs_their_memory(room, data, tmp_path):

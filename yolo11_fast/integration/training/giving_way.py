@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from yolo11_fast.guard import memory
 from yolo11_fast.integration.training.events import TrainingEvents
@@ -16,22 +15,27 @@ NEARLY_FULL, AMPLE = 0.05, 0.25  # Shares of the card that are still free.
 class TrainingGivesWay(TrainingEvents):
     """Gives way between epochs, in an epoch's first step, in a step larger than any before, and on a full card."""
 
-    _giving_way: memory.GivingWay | None = None
+    _gives_way = False
     _is_first_step = True
     _largest_step = (0, 0)  # Pixels and labels.
     _spare_for_validation: int | None = None  # With so many bytes, it has run without asking for ours.
+
+    @cached_property
+    def _mode(self) -> memory.CallsGiveWay:
+        return memory.CallsGiveWay()
 
     @cached_property
     def _total_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[1]
 
     def _give_way(self, wanted: bool) -> None:
-        if wanted and self._giving_way is None and self.device.type == "cuda" and memory.held_bytes():
-            self._giving_way = memory.GivingWay()
-            self._giving_way.__enter__()
-        elif not wanted and self._giving_way is not None and _get_current_dispatch_mode() is self._giving_way:
-            self._giving_way.__exit__(None, None, None)
-            self._giving_way = None
+        wanted = wanted and self.device.type == "cuda" and bool(memory.held_bytes())
+        if wanted != self._gives_way:
+            self._gives_way = wanted
+            self._mode.switch(wanted)
+
+    def _give_way_in_step(self, wanted: bool) -> None:
+        self._give_way(wanted and not getattr(self.args, "compile", False))  # The network would be compiled again.
 
     def _before_epoch(self) -> None:
         super()._before_epoch()
@@ -45,7 +49,7 @@ class TrainingGivesWay(TrainingEvents):
         is_full = memory.free_bytes(self.device) < NEARLY_FULL * self._total_bytes
         if is_full:  # Images are not worth slower steps.
             memory.give_back(memory.Use.IMAGES)
-        self._give_way(is_full or self._is_first_step)
+        self._give_way_in_step(is_full or self._is_first_step)
         self._is_first_step = False
         return None
 
@@ -55,7 +59,7 @@ class TrainingGivesWay(TrainingEvents):
             pixels, labels = (_elements(batch.get(name)) for name in ("img", "cls"))
             if pixels > self._largest_step[0] or labels > self._largest_step[1]:
                 self._largest_step = max(pixels, self._largest_step[0]), max(labels, self._largest_step[1])
-                self._give_way(True)
+                self._give_way_in_step(True)
         return batch
 
     def _after_epoch(self) -> None:
@@ -63,7 +67,7 @@ class TrainingGivesWay(TrainingEvents):
         self._give_way(True)
 
     def validate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._giving_way is None:
+        if not self._gives_way:
             return super().validate(*args, **kwargs)
         held, spare = memory.held_bytes(), memory.spare_bytes(self.device)
         # Its needs vary a little with what the network has learnt, so it must also have ample room.
