@@ -18,7 +18,8 @@ import torch, torch._dynamo
 from unittest.mock import patch
 with patch.dict(vars(torch)), patch.dict(vars(torch.library)), patch.dict(vars(torch.utils._pytree)):
     torch.__version__ = "2.2.0+cu121"
-    del torch.OutOfMemoryError, torch.library.custom_op, torch.utils._pytree.tree_flatten_with_path
+    del torch.OutOfMemoryError, torch.library.custom_op
+    del torch.utils._pytree.keystr, torch.utils._pytree.tree_flatten_with_path
     import yolo11_fast.cli
 """
 

@@ -110,6 +110,7 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
 
 
 def open_scenario(command: str, words: Sequence[str], output: Path | None, rehearse: bool, **options: Any) -> Scenario:
+    importlib.import_module("yolo11_fast.bench.plots")  # Without Matplotlib, fail now and not after the jobs.
     folder = output or Path("results", f"{command}-rehearsal" if rehearse else command).resolve()
     arguments = parse(words)
     task = arguments.get("task") or "detect"

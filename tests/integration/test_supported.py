@@ -88,7 +88,7 @@ def test_what_is_recognised_in_a_family(family, device, page_says):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_what_a_short_training_and_validation_get(task, data_for, tmp_path, device, page_says):
+def test_what_a_short_training_and_validation_get(task, data_for, tmp_path, device, page_says, caplog):
     head = [[-1 if task == "classify" else [2, 5], 1, *TASKS[task].head]]
     config = tmp_path / "small.yaml"
     config.write_text(json.dumps(yaml.safe_load(Path(SMALL).read_text()) | {"head": head, "kpt_shape": [5, 3]}))
@@ -99,3 +99,4 @@ def test_what_a_short_training_and_validation_get(task, data_for, tmp_path, devi
     print(shown := report(model))
     found = {part: answer(shown.entries, part, lambda entry: entry.state == "accelerated") for part in PARTS_OF_A_RUN}
     page_says("task", task, found)
+    assert not [record.message for record in caplog.records if record.name == "yolo11_fast"]

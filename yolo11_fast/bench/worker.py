@@ -106,6 +106,8 @@ class Worker:
             self._running = None
 
     def _start(self) -> tuple[Any, Any]:
+        if os.name != "posix":
+            raise JobError("they run in forked processes, so on Windows they need WSL 2")
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         ours, theirs = context.Pipe()

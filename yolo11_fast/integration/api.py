@@ -1,6 +1,7 @@
 """`accelerate`, `restore` and `capture_step`. They work without Ultralytics, too."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
@@ -27,10 +28,15 @@ def accelerate(model: Model, *, skip: Iterable[str] = (), trust: Iterable[str] =
     check_module(model)
     plan = Plan(skip, trust)
     if TORCH_OBSTACLE:
-        warn("everything runs as stock", unsupported(TORCH_OBSTACLE))
+        _say_once_what_to_upgrade(TORCH_OBSTACLE)
     else:
         (YoloSwap.install if is_yolo(model) else accelerate_network)(model, plan)
     return model
+
+
+@cache
+def _say_once_what_to_upgrade(obstacle: str) -> None:
+    warn("everything runs as stock", unsupported(obstacle))
 
 
 def restore(model: Model) -> Model:

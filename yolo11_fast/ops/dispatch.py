@@ -110,7 +110,7 @@ def _build_failure(device: torch.device) -> str | None:
             except Exception as error:  # A missing C compiler, header or driver library: each raises its own type.
                 failure = f"Triton cannot build kernels here ({type(error).__name__}: {error})"
         if failure:
-            warnings.warn(f"yolo11_fast runs at stock speed: {failure}", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"yolo11_fast runs none of its kernels: {failure}", RuntimeWarning, stacklevel=2)
         _build_failures[device] = failure
     return _build_failures[device]
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -64,6 +64,8 @@ def start_in_this_process() -> str | None:
     """
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return None
+    if [*map(int, metadata.version("torch").split(".")[:2])] < [2, 8]:
+        return "the virtual GPU needs PyTorch 2.8 or later"
     try:
         import_module("virtual_gpu.build").machine_library()
         _load_runtime()
