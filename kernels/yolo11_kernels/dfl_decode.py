@@ -66,9 +66,13 @@ def _decode_forward(
     place = locate_tile(levels, TILE)
     anchors = anchor_count(levels).to(tl.int64)
     target = decoded + place.image * (4 + CLASSES) * anchors + place.anchor
-    sides, box = load_sides(box_logits, place, REG_MAX, BINS), ()
-    for side in tl.static_range(4):
-        box += (_decode_with(sides[side], bin_values, REG_MAX, BINS)[0],)  # type: ignore[assignment]
+    left, top, right, bottom = load_sides(box_logits, place, REG_MAX, BINS)
+    box = (
+        _decode_with(left, bin_values, REG_MAX, BINS)[0],
+        _decode_with(top, bin_values, REG_MAX, BINS)[0],
+        _decode_with(right, bin_values, REG_MAX, BINS)[0],
+        _decode_with(bottom, bin_values, REG_MAX, BINS)[0],
+    )
     if FORMAT != "ltrb":
         box = corners_of(place, box)
     if FORMAT == "xywh":

@@ -87,7 +87,7 @@ def examine(scenario: Scenario, index: int, processes: int, deadlines: tuple[flo
 
         # Nothing is kept for a backward pass, so that several processes fit on the GPU. The network itself runs on
         # twins, so that each process compiles only its own share of the kernels.
-        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
+        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
         with forgetting, dispatch.twins():
             workloads.forward_once(trainer)  # The first call may compare unknown code with the ops.
             with seeing_op_calls(see):
@@ -128,7 +128,7 @@ class _PayingSize:
         self._timer, self._side = timer, 4 if timer.rehearsing else self.SIDE
         self._sizes = sorted(PAYING_MIB)[: 2 if timer.rehearsing else None]
         self._blocks = [
-            kind(self.CHANNELS, self.CHANNELS).to(timer.device, memory_format=torch.channels_last)
+            kind(self.CHANNELS, self.CHANNELS).to(timer.device).to(memory_format=torch.channels_last)
             for kind in (nn.Conv, reference.Conv)
         ]
         self._ratios()  # Compiles while the other processes do.

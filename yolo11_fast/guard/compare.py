@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from yolo11_fast.guard.verdict import AGREES, Verdict, differs, unchecked
+from yolo11_fast.guard.verdict import AGREES, Kind, Verdict, differs, unchecked
 
 # Sums of thousands of fp32 terms in another order, and the GPU's fast exp, differ by this much.
 FP32_FLOOR = 2e-5
@@ -27,6 +27,7 @@ ROUNDINGS_ALLOWED, NOISE_ALLOWED = 16, 4
 # OpenCV's builds round a warp and HSV each in their own way, and a hue that tips moves a pixel by several levels.
 # On the probe's images, OpenCV 4.10 puts under 2% of the values further off than this; a cubic warp puts 13%.
 CLOSE_LEVELS, MOST_FAR_SHARE, CLOSE_PIXELS = 4, 0.05, 0.05
+SAMPLES = 3
 
 DISAGREED = "the fused form disagreed with stock"
 OVERFLOWED = unchecked("the numbers in its check were not finite", "It is tried again on a later batch.")
@@ -107,6 +108,15 @@ def close_in_norm(
 def at_falling_scales(compare: Callable[[float], Verdict], scales: Iterable[float]) -> Verdict:
     """Compare backward passes from ever smaller gradients, as a loss scaler would, until nothing overflows."""
     return next((verdict for verdict in map(compare, scales) if verdict is not OVERFLOWED), OVERFLOWED)
+
+
+def on_fresh_samples(compare: Callable[[int], Verdict]) -> Verdict:
+    """A rounding can tip a max-pool or a ReLU on one side only, which rightly moves gradients far. So two forms differ
+    only if they do on each of a few samples, which `compare` makes from their numbers."""
+    for sample in range(SAMPLES):
+        if (verdict := compare(sample)).kind is not Kind.DIFFERS:
+            break
+    return verdict
 
 
 def rounding_of(dtype: torch.dtype) -> float:

@@ -511,3 +511,11 @@ def test_skip_leaves_a_swap_stock(device):
 
 def test_empty_batch(device):
     assert accelerate(narrow_c2psa().to(device).eval())(image(device)[:0]).shape == (0, 16, 5, 6)
+
+
+def test_a_pool_that_a_rounding_tips_on_one_sample_is_no_faulty_kernel(device, strict, monkeypatch):
+    ours, stock = pair(lambda: block.SPPF(16, 16), device)
+    real, tips = ops.sppf_pool, [5.0]
+    monkeypatch.setattr(ops, "sppf_pool", lambda *args: real(*args) + (tips.pop() if tips else 0))
+    assert_agree(ours, stock, device)
+    assert not tips and reasons(ours, "pool") == {None}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,11 +102,10 @@ def check_block(block: nn.Module, x: Tensor, gradients: bool, autocast: torch.dt
     whole = x.numel() <= MOST_ELEMENTS or not all_known
     images = len(x) if whole else next(count for count in (2, 3, 1) if len(x) % count == 0)
     # Warm-up inputs are constant or uninitialised, which would prove nothing.
-    sample = x[:images].detach().nan_to_num(0, 0, 0).clamp(-100, 100)
-    sample = sample + noise_like(sample, seed=1) / 8
+    tamed = x[:images].detach().nan_to_num(0, 0, 0).clamp(-100, 100)
     wider = torch.float64 if x.dtype == torch.float32 and not autocast else torch.float32
 
-    def at(scale: float | None) -> Verdict:
+    def at(sample: Tensor, scale: float | None) -> Verdict:
         def side(dtype: torch.dtype | None = None, copies: int = 1) -> dict[str, Tensor]:
             replica = replicate(block, dtype=dtype)
             with nullcontext() if all_known else _contained(replica):
@@ -117,7 +117,11 @@ def check_block(block: nn.Module, x: Tensor, gradients: bool, autocast: torch.dt
         fp16 = torch.float16 in (x.dtype, autocast)
         return against_stock(lambda: side(copies=len(x) // images), side, lambda: side(wider), fp16)
 
-    verdict = attempt(lambda: compare.at_falling_scales(at, GRADIENT_SCALES) if gradients else at(None))
+    def on_sample(number: int) -> Verdict:
+        at_scale = partial(at, tamed + noise_like(tamed, seed=1 + number) / 8)
+        return compare.at_falling_scales(at_scale, GRADIENT_SCALES) if gradients else at_scale(None)
+
+    verdict = attempt(lambda: compare.on_fresh_samples(on_sample))
     # An unknown layer may turn a rounding into anything. The known ones beside it will be checked on their own.
     return replace(verdict, kind=Kind.UNSUPPORTED) if verdict.kind is Kind.DIFFERS and not all_known else verdict
 

@@ -15,6 +15,7 @@ from yolo11_fast.graph.replayer import WAITING
 from yolo11_fast.graph.step_graph import StepGraph
 from yolo11_fast.graph.trial import Trial
 from yolo11_fast.graph.weights import Weights
+from yolo11_fast.guard.compare import on_fresh_samples
 from yolo11_fast.guard.verdict import AGREES, NOT_RUN, Kind, Verdict, attempt, differs, unsupported
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.model import ModelSwap
@@ -137,9 +138,13 @@ class ModelStep(CapturedStep):
             with as_stock():
                 return self._predict(images)
 
-        trial = Trial(stock, self._module, Weights(self._module), Call((images,), {}, {}), draws)
-        ours = trial.uncaptured(self._predict, Weights(self._module, channels_last=self._channels_last))
-        return trial.verdict(ours, "the fused network disagreed with stock")
+        def compare(sample: int) -> Verdict:
+            call = Call((images.roll(sample, -1),), {}, {})
+            trial = Trial(stock, self._module, Weights(self._module), call, draws)
+            ours = trial.uncaptured(self._predict, Weights(self._module, channels_last=self._channels_last))
+            return trial.verdict(ours, "the fused network disagreed with stock")
+
+        return on_fresh_samples(compare)
 
 
 def _parts_of(model: Any) -> list[Any]:
