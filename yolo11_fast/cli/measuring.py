@@ -1,10 +1,9 @@
-"""The `yolo11-fast` command. Modules that need Ultralytics are imported by the commands that use them."""
+"""The commands that check, time and calibrate."""
 
 import importlib.util
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,12 @@ from yolo11_fast.bench import parts as catalogue
 from yolo11_fast.bench.jobs import Job
 from yolo11_fast.bench.scenario import TASKS, Scenario
 from yolo11_fast.bench.session import Session
-from yolo11_fast.bench.timer import CannotTimeError, is_virtual, kernel_device, require_gpu
-from yolo11_fast.bench.worker import JobError, mend_interpreter
-from yolo11_fast.integration.plan import Plan
-from yolo11_fast.integration.report import report
+from yolo11_fast.bench.timer import is_virtual, kernel_device, require_gpu
+from yolo11_fast.cli.arguments import clear_errors, parse, words_argument
 from yolo11_fast.ops.calibration import Table, describe_gpu, own_table_path, read_table
-from yolo11_fast.verify.known_code import add_code
-from yolo11_fast.versions import KERNEL_OBSTACLE, TORCH_OBSTACLE
+from yolo11_fast.versions import KERNEL_OBSTACLE
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-words_argument = click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
 match_option = click.option("--match", default="", metavar="PATTERN", help="Only the jobs whose name has this.")
 task_option = click.option(
     "--task",
@@ -43,22 +38,6 @@ together_option = click.option(
     default=1,
     help="Whole runs that share the machine. One that is timed has it alone while it is.",
 )
-MODES = ("train", "val", "predict")
-
-
-class Commands(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """`yolo` takes its mode anywhere: `detect train data=...`, or `task=detect mode=train data=...`."""
-        place = next((index for index, word in enumerate(args) if word.removeprefix("mode=") in MODES), None)
-        if place is not None and args[0] not in self.commands:
-            args = [args[place].removeprefix("mode="), *args[:place], *args[place + 1 :]]
-        return super().parse_args(ctx, args)
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Each command's whole first paragraph, which Click would cut off at the end of the line."""
-        summaries = {name: (command.help or "").partition("\n\n")[0] for name, command in self.commands.items()}
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, " ".join(summary.split())) for name, summary in summaries.items()])
 
 
 def session_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -81,32 +60,6 @@ def session_options(command: Callable[..., None]) -> Callable[..., None]:
 def part_option(default: Sequence[str]) -> Decorator:
     choice = click.Choice(list(catalogue.PARTS))
     return click.option("--part", "parts", type=choice, multiple=True, default=default, help="May be repeated.")
-
-
-@contextmanager
-def clear_errors(bad_input: Any = (ValueError, FileNotFoundError)) -> Iterator[None]:
-    try:
-        yield
-    except bad_input as error:
-        raise click.UsageError(str(error)) from None
-    except CannotTimeError as error:
-        raise click.ClickException(f"{error}. Add --rehearse to try the command without measuring.") from None
-    except JobError as error:
-        raise click.ClickException(f"no job can run here: {error}") from None
-    except ModuleNotFoundError as error:
-        if importlib.util.find_spec("ultralytics"):
-            raise
-        raise click.ClickException(f"{error}. Install Ultralytics: pip install ultralytics") from None
-
-
-def parse(words: Sequence[str]) -> dict[str, Any]:
-    if not words:
-        return {}
-    from yolo11_fast.integration.workloads import parse_arguments
-
-    arguments = parse_arguments(words)
-    Plan(arguments.get("skip", ()), arguments.get("trust", ()))
-    return arguments
 
 
 def open_scenario(command: str, words: Sequence[str], output: Path | None, rehearse: bool, **options: Any) -> Scenario:
@@ -165,73 +118,7 @@ def conclude(session: Session, judged: Sequence[tuple[bool, str]]) -> None:
     raise SystemExit(int(not has_passed or any(row.error for row in session.results.rows.values())))
 
 
-def load_model(words: Sequence[str]) -> tuple[Any, dict[str, Any]]:
-    """The accelerated `YOLO` object, and the arguments for its method."""
-    with clear_errors():
-        from yolo11_fast.integration.workloads import Run
-
-        arguments = parse(words)
-        suffix = TASKS.get(arguments.get("task", ""), TASKS["detect"]).suffix
-        model, skip = arguments.pop("model", f"yolo11n{suffix}.pt"), arguments.pop("skip", ())
-        yolo = Run(model, arguments, skip, arguments.pop("trust", ())).load()
-    if (task := arguments.pop("task", yolo.task)) != yolo.task:
-        click.echo(f"Ignoring the task {task}, since {model} is a model for {yolo.task}.", err=True)
-    mend_interpreter()
-    return yolo, arguments
-
-
-@click.group(cls=Commands)
-@click.version_option(package_name="yolo11_fast")
-@click.pass_context
-def main(context: click.Context) -> None:
-    """Fused Triton kernels that make YOLO11 train faster on NVIDIA GPUs.
-
-    train, val and predict take what `yolo` takes, as in: yolo11-fast detect train data=coco8.yaml
-    """
-    if TORCH_OBSTACLE and context.invoked_subcommand not in MODES:
-        raise click.ClickException(TORCH_OBSTACLE)
-
-
-@main.command()
-@words_argument
-def train(words: Sequence[str]) -> None:
-    """Train with Ultralytics' arguments, then say what was accelerated.
-
-    For example: model=yolo11n.pt data=coco.yaml epochs=100. Add skip=graph,loader to leave those parts unchanged.
-    """
-    yolo, arguments = load_model(words)
-    yolo.train(**arguments)
-    click.echo(report(yolo))
-
-
-@main.command()
-@words_argument
-def val(words: Sequence[str]) -> None:
-    """Validate with Ultralytics' arguments, then say what was accelerated.
-
-    For example: model=best.pt data=coco.yaml batch=32.
-    """
-    yolo, arguments = load_model(words)
-    with clear_errors(FileNotFoundError):
-        yolo.val(**arguments)
-    click.echo(report(yolo))
-
-
-@main.command()
-@words_argument
-def predict(words: Sequence[str]) -> None:
-    """Predict with Ultralytics' arguments and save the pictures, then say what was accelerated.
-
-    For example: model=best.pt source=video.mp4.
-    """
-    yolo, arguments = load_model(words)
-    with clear_errors(FileNotFoundError):
-        for _ in yolo.predict(stream=True, **{"save": True} | arguments):  # A list of a video's results would not fit.
-            pass
-    click.echo(report(yolo))
-
-
-@main.command()
+@click.command()
 @match_option
 @click.option("--full-size", is_flag=True, help="Also at YOLO11's real sizes. Needs a GPU with much memory.")
 @click.option("--candidates", is_flag=True, help="Also under every launch config that a calibration may choose.")
@@ -259,7 +146,7 @@ def check(match: str, full_size: bool, candidates: bool) -> None:
     raise SystemExit(int(len(ratios) < len(rows)))
 
 
-@main.command("check-training")
+@click.command("check-training")
 @words_argument
 @task_option
 @click.option("--steps", type=click.IntRange(10), default=100, show_default=True)
@@ -283,7 +170,7 @@ def check_training(words: Sequence[str], tasks: Sequence[str], steps: int, outpu
     conclude(session, list(learning.judge(session.results.rows)))
 
 
-@main.command()
+@click.command()
 @words_argument
 @part_option(catalogue.WHOLE_RUN_PARTS)
 @match_option
@@ -297,7 +184,7 @@ def bench(**options: Any) -> None:
     run_parts("bench", **options)
 
 
-@main.command()
+@click.command()
 @words_argument
 @part_option(tuple(catalogue.PARTS))
 @match_option
@@ -307,7 +194,7 @@ def qualify(**options: Any) -> None:
     run_parts("qualify", **options)
 
 
-@main.command()
+@click.command()
 @words_argument
 @click.option("--data", "datasets", multiple=True, metavar="YAML", help="A data set to use besides the generated one.")
 @task_option
@@ -337,7 +224,7 @@ def converge(
     conclude(session, list(convergence.judge(session.results.rows)))
 
 
-@main.command()
+@click.command()
 @words_argument
 @output_option
 @click.option("--minutes", type=click.FloatRange(0, min_open=True), default=5, show_default=True, help="Time limit.")
@@ -375,7 +262,7 @@ def calibrate(
     raise SystemExit(int(not succeeded))
 
 
-@main.command()
+@click.command()
 def demo() -> None:
     """Train YOLO11n on a generated data set, stock beside accelerated. Needs no download, and no GPU."""
     with clear_errors():
@@ -386,9 +273,3 @@ def demo() -> None:
         scenario = Scenario(folder, {"batch": 2, "imgsz": 96}, images=8)
         raise SystemExit(int(not demonstration.compare_without_timing(Session(scenario))))
     raise SystemExit(int(not demonstration.time_on_gpu(Session(Scenario(folder)))))
-
-
-main.add_command(add_code)
-
-if __name__ == "__main__":
-    main()
