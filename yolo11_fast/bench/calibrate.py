@@ -23,7 +23,7 @@ from yolo11_fast.bench.timer import Timer
 from yolo11_fast.bench.worker import wait_for_turn
 from yolo11_fast.integration import workloads
 from yolo11_fast.ops import dispatch
-from yolo11_fast.ops.batch_norm_act import PAYING_MIB, PAYING_SIZE
+from yolo11_fast.ops.batch_norm_act import PAYING_MIB, PAYING_SIZE, paying_sizes
 from yolo11_fast.reference import modules as reference
 from yolo11_kernels.choices import Question
 
@@ -139,7 +139,7 @@ class _PayingSize:
         examiner.winners[PAYING_SIZE] = min(
             (mib for mib in ratios if mib > max(losing, default=0)), default=max(ratios)
         )
-        examiner.microseconds[PAYING_SIZE] = {mib: ratios[mib] for mib in PAYING_MIB if mib in ratios}
+        examiner.microseconds[PAYING_SIZE] = {mib: ratios[mib] for mib in paying_sizes(0) if mib in ratios}
 
     def _ratios(self) -> dict[int, float]:
         """Our time as a share of PyTorch's, by the MiB of the result."""

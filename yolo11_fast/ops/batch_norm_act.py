@@ -1,5 +1,6 @@
 """BatchNorm or a folded bias, an activation and a residual add, in one op."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.calibration import describe_gpu
 from yolo11_fast.ops.checks import check_device, check_float, check_shape
 from yolo11_fast.ops.compilable import compilable
 from yolo11_fast.ops.norm import check_norm, check_per_channel
@@ -19,9 +21,11 @@ from yolo11_kernels.choices import Question, choose
 if dispatch.HAS_TRITON:
     from yolo11_kernels import batch_norm_act as kernels
 
-# The size from which the kernels beat stock although Python launches them. The first is modelled: stock's 13 memory
-# passes then take an H100 as long as our launches take Python.
+# The sizes from which the kernels may beat stock although Python launches them. On an H100, stock's passes over 80 MiB
+# take as long as our launches take Python. A card without stacked memory has about a third of that bandwidth.
 PAYING_MIB = (32, 1, 2, 4, 8, 16, 64, 128, 256)
+PAYING_MIB_WITH_STACKED_MEMORY = tuple(dict.fromkeys((128, *PAYING_MIB)))
+STACKED_MEMORY = (80, 90, 100, 103)  # Architectures.
 PAYING_SIZE = Question("paying_mib", ())
 
 
@@ -29,9 +33,15 @@ def size_pays(result_bytes: int, device: torch.device) -> bool:
     """Whether the kernels beat stock: their launches are free, or the result is large enough to hide them."""
     if dispatch.launches_are_free():
         return True
-    is_measured = device.type == "cuda" and not is_compiling()
-    least_mib = choose(PAYING_SIZE.name, device.index, PAYING_SIZE.key, PAYING_MIB) if is_measured else PAYING_MIB[0]
-    return result_bytes >> 20 >= least_mib
+    if device.type != "cuda" or is_compiling():
+        return result_bytes >> 20 >= PAYING_MIB[0]
+    return result_bytes >> 20 >= choose(PAYING_SIZE.name, device.index, PAYING_SIZE.key, paying_sizes(device.index))
+
+
+@cache
+def paying_sizes(device_index: int) -> tuple[int, ...]:
+    """In MiB, with the default first."""
+    return PAYING_MIB_WITH_STACKED_MEMORY if describe_gpu(device_index)[1] in STACKED_MEMORY else PAYING_MIB
 
 
 def batch_norm_act_pays(x: Tensor) -> bool:
