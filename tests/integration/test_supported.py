@@ -78,9 +78,10 @@ def test_what_is_recognised_in_a_family(family, device, page_says):
     entries = report(network).entries
     fused = {name for entry in entries if entry.state != "stock" for name in entry.modules}
     norms = [name for name, module in network.named_modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    taken = sum(name.rpartition(".")[0] in fused for name in norms)
     blocks = {entry.part for entry in entries if entry.state != "stock" and entry.part.startswith("norm: ")}
     found = {
-        "BatchNorms": f"{sum(name.rpartition('.')[0] in fused for name in norms)} of {len(norms)}",
+        "BatchNorms": "all" if taken == len(norms) else f"{taken} of {len(norms)}",
         "blocks": ", ".join(sorted(part.removeprefix("norm: ") for part in blocks if not part.endswith("Conv"))),
         **{part: answer(entries, part, lambda entry: entry.state != "stock") for part in PARTS_OF_A_MODEL},
     }
