@@ -189,12 +189,12 @@ class TestOnTwins:
         assert torch.equal(ours["img"][0], expected["img"])
         torch.testing.assert_close(ours["bboxes"], expected["bboxes"])
 
-    @pytest.mark.parametrize("resets", [True, False])
-    def test_images_that_are_written_again_are_read_again(self, shapes, tmp_path, resets):
+    @pytest.mark.parametrize(("resets", "workers"), [(True, 1), (False, 1), (False, 0)])
+    def test_images_that_are_written_again_are_read_again(self, shapes, tmp_path, resets, workers):
         dataset = stock_dataset(
             copy_of(shapes, tmp_path), fraction=0.1, cache="ram" * resets or None, **NO_AUGMENTATION
         )
-        loader = device_loader(dataset, workers=1)
+        loader = device_loader(dataset, workers=workers)
         assert all(batch["img"].max() > 0.5 for batch in loader.epoch(0))
         for index, file in enumerate(dataset.im_files):
             if resets:
@@ -205,6 +205,22 @@ class TestOnTwins:
             loader.reset()
         assert all(batch["img"].max() < 0.5 for batch in loader.epoch(1))
         loader.close()
+
+    def test_a_reset_keeps_the_memory_of_a_grown_cache_and_none_of_its_images(self, shapes):
+        decoded = count_reads(dataset := stock_dataset(shapes, batch=2, imgsz=32))
+        loader = device_loader(dataset)
+        list(loader.epoch(0))
+        pixels = loader.cache.pixels()
+        loader.reset()
+        list(loader.epoch(1))
+        assert loader.cache.pixels() is pixels and loader.cache.is_whole
+        assert sorted(decoded) == sorted([*range(60)] * 2)
+
+    def test_workers_that_are_not_forked_give_the_same_batches(self, shapes):
+        forked, spawned = (device_loader(stock_dataset(shapes, fraction=0.1), workers=1) for _ in range(2))
+        spawned.stock.multiprocessing_context = "spawn"
+        assert_same_batches(spawned.epoch(0), forked.epoch(0))
+        forked.close(), spawned.close()
 
     @pytest.mark.parametrize("kind", ["endless", "varying", "subset"])
     @pytest.mark.parametrize("workers", [0, 1])

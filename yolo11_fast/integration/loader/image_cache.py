@@ -1,6 +1,7 @@
 """Decoded images on the device, packed one after another: all of them, or the most recent ones in a ring."""
 
 from collections import deque
+from typing import Any
 
 import numpy as np
 import psutil
@@ -32,7 +33,7 @@ def spare_bytes(device: torch.device, share: float, step_growth: float) -> float
 
 
 class CacheLostError(Exception):
-    """The image cache has given its memory back."""
+    """The image cache has given its memory back, or has dropped its images."""
 
 
 class ImageCache:
@@ -48,9 +49,19 @@ class ImageCache:
         self.has_grown = False
         self._pixels: Tensor | None
         self._hold(torch.empty(capacity, dtype=torch.uint8, device=device))
-        self._positions, self._head = np.full(len(sizes), _NOWHERE), 0
-        self._awaited: deque[tuple[np.ndarray, int]] = deque()
         self._uploading = False
+        self.clear()
+
+    def clear(self) -> None:
+        self._positions, self._head = np.full(len(self.sizes), _NOWHERE), 0
+        self._awaited: deque[tuple[np.ndarray, int]] = deque()
+        self._stamps: dict[int, Any] = {}
+
+    def check_files(self, stamps: dict[int, Any]) -> None:
+        """Drop every image if the file of one has changed since it was first met."""
+        if any(self._stamps.setdefault(index, stamp) != stamp for index, stamp in stamps.items()):
+            self.clear()
+            raise CacheLostError
 
     @property
     def is_lost(self) -> bool:

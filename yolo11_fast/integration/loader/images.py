@@ -40,14 +40,10 @@ def sources_of(dataset: Any) -> list[Any]:
     return [vars(dataset).get(name) for name in _SOURCES]
 
 
-def file_stamps(dataset: Any) -> list[Any]:
-    """These change when an image file is renamed or written again."""
-    return [(file, _stamp(file)) for file in dataset.im_files]
-
-
-def _stamp(file: str) -> tuple[int, int] | None:
+def stamp_of(file: str) -> tuple[Any, ...]:
+    """It changes when the file is written again."""
     try:
-        status = os.stat(file)  # noqa: PTH116  A Path for each of a million files would cost more than the call.
+        status = os.stat(file)  # noqa: PTH116  Making a Path would cost more than the call.
     except OSError:  # The data set says so itself, if it ever needs the file.
-        return None
-    return status.st_mtime_ns, status.st_size
+        return (file,)
+    return file, status.st_mtime_ns, status.st_size

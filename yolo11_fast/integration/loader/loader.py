@@ -16,7 +16,7 @@ from yolo11_fast.guard.verdict import Declined, Verdict, differs, fused_side, is
 from yolo11_fast.integration.loader import roles
 from yolo11_fast.integration.loader.draws import NO_IMAGE, Drawer, Draws
 from yolo11_fast.integration.loader.image_cache import CacheLostError, ImageCache, ring_bytes, spare_bytes
-from yolo11_fast.integration.loader.images import Shapes, expected_shapes, file_stamps, sources_of
+from yolo11_fast.integration.loader.images import Shapes, expected_shapes, sources_of
 from yolo11_fast.integration.loader.leads import Leads
 from yolo11_fast.integration.loader.packer import Order
 from yolo11_fast.integration.loader.parcel import Parcel
@@ -65,7 +65,6 @@ class DeviceLoader:
         self._epoch: Generator[RenderedBatch, None, None] | None = None
         self._shapes: Shapes
         self._sources: list[Any] = []
-        self._stamps: list[Any] = []
         self._checked_variants: set[bool] = set()
         self._may_grow = self._was_reset = True
 
@@ -91,6 +90,7 @@ class DeviceLoader:
         """Stop the workers and free the image cache. A later epoch starts over."""
         self._end_epoch()
         self._start_over()
+        self._drop_cache()
         self._was_reset = True
 
     def _end_epoch(self) -> None:
@@ -101,8 +101,7 @@ class DeviceLoader:
     def _start_over(self) -> None:
         self._stop_workers()
         self._leads.close()
-        self._leads = Leads()
-        self._drop_cache()
+        self._leads, self._sources = Leads(), []
 
     def _drop_cache(self) -> None:
         """Its memory comes back at once, whatever traceback or unfinished generator may still refer to it."""
@@ -133,13 +132,10 @@ class DeviceLoader:
         return not (is_same and self._has_same_sources())
 
     def _has_same_sources(self) -> bool:
-        return all(map(is_, sources_of(self.stock.dataset), self._sources))
+        return bool(self._sources) and all(map(is_, sources_of(self.stock.dataset), self._sources))
 
     def _batches(self, number: int, *form: Any) -> Generator[RenderedBatch, None, None]:
         left, is_new_pass = len(self), True
-        if (stamps := file_stamps(self.stock.dataset)) != self._stamps:
-            self._stamps = stamps
-            self._drop_cache()
         while left:
             seeds = Random(f"{self._seed} {number} {left}")
             if self._was_reset:
@@ -182,15 +178,17 @@ class DeviceLoader:
             if not self.cache.has_grown:
                 raise UnsupportedError(memory.GAVE_WAY)
             self.pool_share, self.cache = 0.0, None
-        if self.cache is None or not self._has_same_sources():
-            self._stop_workers()
-            self._drop_cache()
+        if not self._has_same_sources():
             self._sources, self._shapes = sources_of(dataset), expected_shapes(dataset)
+            if self.cache is not None:
+                self.cache.clear()
         sizes = self._shapes.resized.prod(1) * self._settings.channels
         batch = getattr(getattr(self.stock.batch_sampler, "sampler", None), "batch_size", dataset.batch_size)
         capacity = ring_bytes(sizes, self._settings, batch)
-        if self.cache is None or self.cache.capacity < capacity:
+        if self.cache is not None and (self.cache.capacity < capacity or not np.array_equal(sizes, self.cache.sizes)):
             self._drop_cache()
+            torch.cuda.empty_cache()  # Else its memory would count as in use, and the new cache could not grow.
+        if self.cache is None:
             self.cache, self._may_grow = ImageCache(sizes, capacity, self.device), True
         self.cache.forget_awaited()
         if self._workers is None:
@@ -206,7 +204,11 @@ class DeviceLoader:
         parcel = next(parcels, None)
         while parcel is not None:
             batch = memory.retried(self._render, parcel, cache, form)
-            parcel = next(parcels, None)  # Its images upload during the step on this batch.
+            try:
+                parcel = next(parcels, None)  # Its images upload during the step on this batch.
+            except CacheLostError:  # This batch is sound, and so each attempt gets further.
+                yield batch
+                return
             yield batch
 
     def _parcels(self, upcoming: Iterator[Draws], cache: ImageCache, workers: Workers) -> Iterator[Parcel]:
@@ -230,6 +232,7 @@ class DeviceLoader:
             for parcel in workers.parcels(orders(upcoming)):
                 if isinstance(parcel, Verdict):
                     raise UnsupportedError(parcel)
+                cache.check_files(parcel.stamps)
                 if len(pixels := parcel.pixels()):
                     cache.upload(pixels)
                 yield parcel

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -23,8 +23,9 @@ from yolo11_fast.integration.swap import StockClass, Swap, swap_in, swap_out
 class _Fronted(Swap, StockClass):
     """Stock's loader. Only the training loop gets our batches: a callback that looks in gets stock's, on the CPU."""
 
-    _fast_local_loader: DeviceLoader
-    _fast_local_trainer: "weakref.ref[DeviceLoading]"
+    # A copy has neither, and so is stock's loader.
+    _fast_local_loader: DeviceLoader | None = None
+    _fast_local_trainer: Callable[[], Any] = type(None)
     iterator: Any
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -40,7 +41,8 @@ class _Fronted(Swap, StockClass):
         yield from super().__iter__()
 
     def reset(self) -> None:
-        self._fast_local_loader.reset()
+        if self._fast_local_loader is not None:
+            self._fast_local_loader.reset()
         self.park()
 
     def park(self) -> None:

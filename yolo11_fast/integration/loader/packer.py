@@ -8,7 +8,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from yolo11_fast.guard.verdict import Verdict
 from yolo11_fast.integration.loader.draws import Draws
-from yolo11_fast.integration.loader.images import Shapes
+from yolo11_fast.integration.loader.images import Shapes, stamp_of
 from yolo11_fast.integration.loader.parcel import Mailbox, Parcel, plan_sections
 from yolo11_fast.integration.loader.recipes import Recipes
 from yolo11_fast.integration.loader.settings import Settings
@@ -43,18 +43,21 @@ class Packer(Dataset[Parcel | Verdict]):
         for name, section in sections.items():
             mailbox.write(arrays[name], section.start)
         end = pixels_start
+        stamps = {index: stamp_of(self.dataset.im_files[index]) for index in {*draws.leads, *order.missing.tolist()}}
         for index in order.missing.tolist():
             mailbox.write(image := self._decoded(index), end)
             end += image.size
         width, height = self._recipes.size_of(draws.leads)
         description = self._describe(list(draws.leads), (height, width))
-        return Parcel(mailbox.home, end, sections, pixels_start, (settings.channels, height, width), description)
+        shape = (settings.channels, height, width)
+        return Parcel(mailbox.home, end, sections, pixels_start, shape, description, stamps)
 
     def _decoded(self, index: int) -> np.ndarray:
-        image, shape = (
-            self.dataset.load_image(index)[0],
-            (*self.shapes.resized[index, ::-1].tolist(), self.settings.channels),
-        )
+        dataset, (width, height) = self.dataset, self.shapes.resized[index].tolist()
+        if dataset.cache != "ram" and index in dataset.buffer:  # That copy may be older than the file.
+            dataset.buffer.remove(index)
+            dataset.ims[index] = None
+        image, shape = dataset.load_image(index)[0], (height, width, self.settings.channels)
         if image.shape != shape or image.dtype != np.uint8:
             raise UnsupportedError(
                 f"{self.dataset.im_files[index]} was read as {image.dtype} {image.shape}, "

@@ -59,6 +59,7 @@ class Parcel:
     pixels_start: int
     shape: tuple[int, int, int]
     description: dict[str, tuple[Any, ...]]
+    stamps: dict[int, Any]  # Of the files of its leads and its new images, by index.
     payload: Tensor | None = None  # Once it has been read.
 
     def pin_memory(self) -> "Parcel":

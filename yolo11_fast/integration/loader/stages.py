@@ -35,11 +35,13 @@ class Stages(NamedTuple):
 def stages_of(dataset: Any) -> Stages:
     """Whether each has the code that belongs in its place is for `recognise_dataset` to say."""
     outer = _members(getattr(dataset, "transforms", None))
-    inner = _members(outer[0]) if outer else []
+    if not outer:
+        raise UnsupportedError(f"a {type(dataset).__name__} keeps its own transforms, which are not rendered")
+    inner = _members(outer[0])
     mixes = outer[1:-5]
     if len(inner) != 3 or len(mixes) not in (1, 2):
         names = ", ".join(type(stage).__name__ for stage in (*inner, *outer[bool(inner) :]))
-        raise UnsupportedError(f"the transforms are not stock's list for training ({names or 'there is no list'})")
+        raise UnsupportedError(f"the transforms are not stock's list for training ({names})")
     mosaic, copy_paste, warp = inner
     if getattr(warp, "mode", None) == "mixup":  # In this mode, copy-paste comes last.
         copy_paste, warp = warp, copy_paste
