@@ -23,6 +23,7 @@ from tests.integration.loader.support import (
     copy_of,
     count_reads,
     device_loader,
+    rewrite_with_alpha,
     stock_dataset,
     stock_loader,
     with_effects,
@@ -189,19 +190,28 @@ class TestOnTwins:
         assert torch.equal(ours["img"][0], expected["img"])
         torch.testing.assert_close(ours["bboxes"], expected["bboxes"])
 
-    @pytest.mark.parametrize(("resets", "workers"), [(True, 1), (False, 1), (False, 0)])
-    def test_images_that_are_written_again_are_read_again(self, shapes, tmp_path, resets, workers):
-        dataset = stock_dataset(
-            copy_of(shapes, tmp_path), fraction=0.1, cache="ram" * resets or None, **NO_AUGMENTATION
-        )
+    @pytest.mark.both_versions
+    def test_a_fourth_channel_has_the_border_of_the_installed_release(self, data, tmp_path):
+        root = rewrite_with_alpha(copy_of(data.parent, tmp_path))
+        dataset = stock_dataset(root, channels=4, **NO_AUGMENTATION | {"degrees": 90.0})
+        if dataset.load_image(0)[0].shape[2] != 4:
+            pytest.skip("this release reads only three channels")
+        ours, stock = ([*batches] for batches in (device_loader(dataset).epoch(0, torch.uint8), stock_loader(dataset)))
+        corners = [torch.cat([batch["img"][:, 3, 0, 0] for batch in batches]) for batches in (ours, stock)]
+        assert corners[0].mode().values == corners[1].mode().values
+
+    @pytest.mark.parametrize("cache", ["ram", None])
+    @pytest.mark.parametrize("workers", [0, 1])
+    def test_images_that_are_written_again_are_read_again(self, shapes, tmp_path, cache, workers):
+        dataset = stock_dataset(copy_of(shapes, tmp_path), fraction=0.1, cache=cache, **NO_AUGMENTATION)
         loader = device_loader(dataset, workers=workers)
         assert all(batch["img"].max() > 0.5 for batch in loader.epoch(0))
         for index, file in enumerate(dataset.im_files):
-            if resets:
+            if cache:
                 dataset.ims[index][:] = 0
             else:
                 Image.new("RGB", Image.open(file).size).save(file)
-        if resets:
+        if cache and workers:  # Stock's workers need this too.
             loader.reset()
         assert all(batch["img"].max() < 0.5 for batch in loader.epoch(1))
         loader.close()

@@ -287,12 +287,15 @@ class TestOnTwins:
         assert served_by_ours(trainer) == [[False, False]]
         assert reason in causes_of(trainer)["loader"]
 
-    def test_stock_takes_over_in_the_middle_of_an_epoch(self, trainer_for, monkeypatch):
+    @pytest.mark.both_versions
+    @pytest.mark.parametrize("workers", [0, 1])
+    def test_stock_takes_over_in_the_middle_of_an_epoch(self, trainer_for, monkeypatch, workers):
         trainer = trainer_for(batch=2, epochs=2)
+        trainer.args.workers = workers
         at_batch(trainer, 0, lambda: monkeypatch.setattr(loader_module, "render_batch", run_out_of_memory))
         trainer.train()
         assert served_by_ours(trainer) == [[True, False, False, False], [False] * 4]
-        assert len({file for batch in trainer.seen[1] for file in batch["im_file"]}) == 8
+        assert [len({file for batch in epoch for file in batch["im_file"]}) for epoch in trainer.seen] == [8, 8]
 
     def test_stock_takes_over_once_even_the_ring_has_given_its_memory_back(self, trainer_for):
         trainer = trainer_for(batch=2)

@@ -17,6 +17,8 @@ _NOWHERE = -(2**62)
 
 def ring_bytes(sizes: np.ndarray, settings: Settings, batch: int) -> int:
     """Room for any one batch, and as a rule for the window besides, so that no partner is decoded twice."""
+    if settings.all_on_host:
+        return settings.channels
     per_layer = batch * (4 if settings.mosaic else 1)
     largest_batch = np.sort(sizes)[-per_layer * settings.layer_count :].sum()
     # A batch keeps room for all its images, and as much can go unused where the ring wraps.

@@ -9,6 +9,8 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 
 from yolo11_fast.integration.loader.draws import Window
 
+SAMPLED, REDRAWN = "sampled", "redrawn"
+
 
 class Leads:
     """As in stock, an epoch is so many batches from an endless stream, wherever the sampler's passes may end."""
@@ -62,6 +64,13 @@ class Leads:
 
     def served(self) -> None:
         self._taken.popleft()
+
+    def rest(self) -> Iterator[Sequence[int]]:
+        """Hand over what has not been served of the sampler's stream."""
+        if self._source == REDRAWN:  # The data set would draw again from these.
+            return iter(())
+        stream, self._stream = self._stream, iter(())
+        return chain(list(self._taken), list(self._returned), stream)
 
     def close(self) -> None:
         if isinstance(self._stream, Generator):

@@ -1,6 +1,6 @@
 """The loader: draws each batch, has workers prepare it, uploads what is new and renders it."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, count
 from operator import is_
@@ -17,7 +17,7 @@ from yolo11_fast.integration.loader import roles
 from yolo11_fast.integration.loader.draws import NO_IMAGE, Drawer, Draws
 from yolo11_fast.integration.loader.image_cache import CacheLostError, ImageCache, ring_bytes, spare_bytes
 from yolo11_fast.integration.loader.images import Shapes, expected_shapes, sources_of
-from yolo11_fast.integration.loader.leads import Leads
+from yolo11_fast.integration.loader.leads import REDRAWN, SAMPLED, Leads
 from yolo11_fast.integration.loader.packer import Order
 from yolo11_fast.integration.loader.parcel import Parcel
 from yolo11_fast.integration.loader.recipes import rendered
@@ -85,6 +85,10 @@ class DeviceLoader:
     def reset(self) -> None:
         """From the next batch on, the images, the labels, the sampler and the transforms are all read afresh."""
         self._was_reset = True
+
+    def unserved(self) -> Iterator[Sequence[int]]:
+        """The sampler's batches with which another loader should go on, once this one is closed."""
+        return iter(()) if self._was_reset else self._leads.rest()
 
     def close(self) -> None:
         """Stop the workers and free the image cache. A later epoch starts over."""
@@ -163,11 +167,11 @@ class DeviceLoader:
         if hasattr(stock.dataset, "__getitems__"):
             raise UnsupportedError("the data set makes whole batches, in a __getitems__ of its own")
         if not recognise(roles.INDEXING, stock.dataset):
-            self._leads.follow("the data set", lambda: redrawn_leads(stock, seed))
+            self._leads.follow(REDRAWN, lambda: redrawn_leads(stock, seed))
         elif not (
             recognise(roles.SAMPLER, stock.batch_sampler) and self._leads.plan(stock.batch_sampler, number, seed)
         ):
-            self._leads.follow("the sampler", lambda: iter(stock.batch_sampler))
+            self._leads.follow(SAMPLED, lambda: iter(stock.batch_sampler))
 
     def _prepare(self, seeds: Random) -> None:
         dataset = self.stock.dataset

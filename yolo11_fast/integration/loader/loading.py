@@ -3,9 +3,10 @@
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -44,6 +45,14 @@ class _Fronted(Swap, StockClass):
         if self._fast_local_loader is not None:
             self._fast_local_loader.reset()
         self.park()
+
+    def hand_over(self, first: Iterator[Sequence[int]]) -> None:
+        """Become stock's loader for good, and begin with these batches, so that the epoch has each image once."""
+        self.park()
+        swap_out(self)
+        with patch.dict(vars(self), batch_sampler=chain(first, self.batch_sampler)):
+            iterator = self._get_iterator()
+        self.iterator = iterator
 
     def park(self) -> None:
         """Older releases start their workers at once, and those hold batches that nobody will take."""
@@ -108,13 +117,10 @@ class DeviceLoading(StockClass):
             verdict if verdict.kind is Kind.DIFFERS else unsupported(verdict.cause, verdict.remedy),
             loud=True,
         )
+        unserved = ours.unserved()
         ours.close()
-        loader.park()
-        swap_out(loader)
-        loader.reset()
+        loader.hand_over(unserved)
         yield from islice(loader, max(len(loader) - served, 0))
-        if served:
-            loader.reset()  # Its next pass starts with a new epoch's order.
 
     def preprocess_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(batch, RenderedBatch):

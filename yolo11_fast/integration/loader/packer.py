@@ -1,5 +1,6 @@
 """What a worker does for a batch: decode the images that the cache lacks, and work out the recipes and labels."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class Packer(Dataset[Parcel | Verdict]):
         for name, section in sections.items():
             mailbox.write(arrays[name], section.start)
         end = pixels_start
-        stamps = {index: stamp_of(self.dataset.im_files[index]) for index in {*draws.leads, *order.missing.tolist()}}
+        stamps = {index: self._stamp(index) for index in {*draws.leads, *order.missing.tolist()}}
         for index in order.missing.tolist():
             mailbox.write(image := self._decoded(index), end)
             end += image.size
@@ -51,6 +52,12 @@ class Packer(Dataset[Parcel | Verdict]):
         description = self._describe(list(draws.leads), (height, width))
         shape = (settings.channels, height, width)
         return Parcel(mailbox.home, end, sections, pixels_start, shape, description, stamps)
+
+    def _stamp(self, index: int) -> Any:
+        """Without workers, stock sees at once an edit to the images that the data set keeps in memory."""
+        if self.dataset.cache == "ram" and not get_worker_info() and (image := self.dataset.ims[index]) is not None:
+            return zlib.crc32(np.ascontiguousarray(image).data)
+        return stamp_of(self.dataset.im_files[index])
 
     def _decoded(self, index: int) -> np.ndarray:
         dataset, (width, height) = self.dataset, self.shapes.resized[index].tolist()

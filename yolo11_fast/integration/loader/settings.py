@@ -70,8 +70,6 @@ def _check_arrangement(dataset: Any, stages: Stages) -> None:
 
 def _read(dataset: Any, stages: Stages, facts: Facts) -> Settings:
     mosaic, warp, hsv, channels = stages.mosaic, stages.warp, stages.hsv, getattr(dataset, "channels", 3)
-    if channels > 3 and not facts.warp_fills_every_channel:
-        raise UnsupportedError("this release fills the border of every fourth channel with black")
     if channels not in (1, 3) and facts.reverses_any_channels:
         raise UnsupportedError("this release reverses the order of any number of channels")
     size = tuple(warp.size) if stages.letterbox is None else tuple(stages.letterbox.new_shape)[::-1]
@@ -123,6 +121,8 @@ def _fixed_partners(dataset: Any, mosaic: Any) -> Sequence[int] | None:
 
 def _kernel_renders(dataset: Any, stages: Stages, facts: Facts, size: tuple[int, ...]) -> bool:
     mosaic, paste, letterbox = stages.mosaic, stages.copy_paste, stages.letterbox
+    if getattr(dataset, "channels", 3) > 3 and not facts.warp_fills_every_channel:
+        return False
     if mosaic.p and (mosaic.n != 4 or tuple(mosaic.border) != (-mosaic.imgsz // 2,) * 2):
         return False
     if stages.cutmix is not None and stages.cutmix.p and not facts.cutmix_needs_labels:

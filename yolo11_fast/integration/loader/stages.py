@@ -36,7 +36,10 @@ def stages_of(dataset: Any) -> Stages:
     """Whether each has the code that belongs in its place is for `recognise_dataset` to say."""
     outer = _members(getattr(dataset, "transforms", None))
     if not outer:
-        raise UnsupportedError(f"a {type(dataset).__name__} keeps its own transforms, which are not rendered")
+        own = f"a {type(dataset).__name__} has no list of Ultralytics' transforms"
+        raise UnsupportedError(
+            "classification keeps torchvision's transforms" if hasattr(dataset, "torch_transforms") else own
+        )
     inner = _members(outer[0])
     mixes = outer[1:-5]
     if len(inner) != 3 or len(mixes) not in (1, 2):
