@@ -287,6 +287,22 @@ def test_an_edit_between_two_batches_takes_effect(task, owner, name, edit, side_
     assert any(name in cause for cause in causes_of(ours).values() if cause)
 
 
+def test_a_copy_of_the_loop_that_is_wrapped_later_does_not_pass_for_the_one_beneath(side_by_side):
+    loop = DetectionValidator.update_metrics
+
+    class Pasted(DetectionValidator):
+        update_metrics = loop
+
+    def first_image_only(self, preds, batch):
+        loop(self, preds[:1], batch)
+
+    def before_batch(validator):
+        Pasted.update_metrics = first_image_only if validator.seen else loop
+
+    ours, _ = side_by_side("detect", cls=Pasted, before_batch=before_batch)
+    assert ours.seen == 3 and causes_of(ours)["matching"] == "its update_metrics has been replaced"
+
+
 def test_code_of_ones_own_gets_its_tensors_on_the_device(side_by_side, device):
     calls = {}
 

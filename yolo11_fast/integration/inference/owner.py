@@ -8,6 +8,7 @@ from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from yolo11_fast.guard.reads import Start, reads_of
+from yolo11_fast.guard.recognise import Role
 from yolo11_fast.guard.verdict import AGREES, NOT_RUN, Verdict, ran, unless, unsupported
 from yolo11_fast.integration.inference import check, suppression
 from yolo11_fast.integration.notes import note
@@ -39,6 +40,13 @@ class Inner(NamedTuple):
 
     def base_in(self, owner: object) -> Any:
         return definer(stock_class(owner), self.method, self.callee)
+
+    def recognise(self, role: Role, owner: Any, behind: Any) -> Verdict:
+        """`behind` is the method that the mixin reaches through `super()`. It may have been replaced since the swap."""
+        base = self.base_in(owner)
+        if base is None or getattr(behind, "__func__", None) is not vars(base)[self.method]:
+            return unsupported(f"its {self.method} has been replaced")
+        return owner._fast_plan.recognise(role, base)
 
 
 def swap_around(owner: Any, outer: type, inners: Iterable[Inner]) -> None:

@@ -42,8 +42,7 @@ class _FastMasks(StockClass):
         postprocess = partial(super().postprocess, *args, **kwargs)
         if runs_as_stock():
             return postprocess()
-        verdict = unless(None if (base := MASKS.base_in(self)) else "its postprocess has been replaced")
-        if verdict := verdict and self._fast_plan.recognise(check.MASK_LOOP, base) and _knows_masks(self):
+        if verdict := MASKS.recognise(check.MASK_LOOP, self, postprocess.func) and _knows_masks(self):
             return masks.postprocess_at_once(self, postprocess, partial(_make_masks, self, verdict.facts["as_bytes"]))
         note(self, MASKS.part, verdict)
         return postprocess()
@@ -70,17 +69,17 @@ def _make_masks(validator: Any, as_bytes: bool, requests: list[masks.Request]) -
 
 class _FastMatching(StockClass):
     def update_metrics(self, preds: Any, batch: dict[str, Any]) -> Any:
+        loop = super().update_metrics
         if runs_as_stock():
-            return super().update_metrics(preds, batch)
-        base, plan = MATCHING.base_in(self), self._fast_plan
-        verdict = unless(obstacle_on(self.device) if base else "its update_metrics has been replaced")
-        if verdict := verdict and plan.recognise(check.MATCHING_LOOP, base) and plan.recognise(check.MATCHING, self):
+            return loop(preds, batch)
+        verdict = unless(obstacle_on(self.device)) and MATCHING.recognise(check.MATCHING_LOOP, self, loop)
+        if verdict := verdict and self._fast_plan.recognise(check.MATCHING, self):
             facts = verdict.facts
             verdict = unless(matching.obstacle(self, preds, facts)) and _matching_kernels_verdict(self, preds, facts)
-            if verdict and not matching.update_metrics(self, base.update_metrics, preds, batch, facts):
+            if verdict and not matching.update_metrics(self, loop.__func__, preds, batch, facts):
                 verdict = unsupported("a mask has other values than 0 and 1")
         note(self, MATCHING.part, verdict and (RAN_AS_TWIN if dispatch.is_on(dispatch.Mode.TWINS) else AGREES))
-        return None if verdict else super().update_metrics(preds, batch)
+        return None if verdict else loop(preds, batch)
 
 
 def _matching_kernels_verdict(validator: Any, preds: Any, facts: matching.Facts) -> Verdict:
