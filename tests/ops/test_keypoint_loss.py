@@ -112,3 +112,13 @@ def test_bad_input_is_named(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         given = {"keypoints": keypoints, "sigmas": sigmas} | changes
         ops.keypoint_loss(HeadLogits.by_level(boxes, classes), outputs, SMALL.strides, labels, **given)
+
+
+def test_takes_sigmas_that_were_made_in_inference_mode(device):
+    """Validation builds its criterion there."""
+    head = Head(3, (128, 160), 20)
+    predictions, labels, keypoints, sigmas = example(head, (5, 0, 9), device)
+    with torch.inference_mode():
+        frozen = sigmas.clone()
+    results = [run(head, predictions, labels, keypoints, each).terms for each in (frozen, sigmas)]
+    assert torch.equal(*results) and results[0].requires_grad and kernel_calls("keypoint_loss") == 2

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from yolo11_fast.guard.verdict import Kind, Verdict
+from yolo11_fast.guard.verdict import Kind, Verdict, unless
 from yolo11_fast.integration import criterion as criteria
 from yolo11_fast.integration.model import ModelSwap
 from yolo11_fast.integration.modules import MODULE_SWAPS
@@ -43,7 +43,8 @@ def accelerate_network(network: nn.Module, plan: Plan, *, probing: bool = True) 
 def _swap_module(module: nn.Module, plan: Plan, probing: bool) -> None:
     objections: list[tuple[str, Verdict]] = []
     for swap in (swap for swap in MODULE_SWAPS if swap.matches(module)):
-        verdict = plan.wants(swap.part) and plan.recognise(swap.role, module, probing=probing)
+        verdict = plan.wants(swap.part) and unless(swap.obstacle(module))
+        verdict = verdict and plan.recognise(swap.role, module, probing=probing)
         if verdict or verdict.kind is Kind.UNCHECKED:  # It asks again at each call.
             return swap.install(module, plan)
         objections.append((swap.part, verdict))

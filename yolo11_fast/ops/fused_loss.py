@@ -95,9 +95,15 @@ def fused_loss(
         *([float(number) for number in numbers] for numbers in (branch.strides, gains, options)),
         rules_of(branch.settings.for_assigner(branch.strides)),
     )
-    fixed = [*branch.labels, *task_labels], branch.class_weights, branch.pos_weight
+    fixed = [*branch.labels, *map(_savable, task_labels)], *map(_savable, (branch.class_weights, branch.pos_weight))
     guide_form = [tensor.detach() for tensor in guide.tensors], guide.packing, guide.sizes
     return DetectionLoss(*_Loss.apply(plan, fixed, guide_form, *logits.tensors, *outputs))
+
+
+def _savable(constant: Any) -> Any:
+    """Autograd saves no tensor that was made in inference mode, as those of a criterion that validation built are."""
+    is_saved = constant is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return constant.clone() if is_saved and constant.is_inference() else constant
 
 
 class _Plan(NamedTuple):

@@ -70,7 +70,9 @@ def test_any_number_of_input_channels(channels, device):
 def test_released_models_keep_their_outputs(config, model_class, device):
     ours, stock = pair(detection_model(config, model_class=model_class).to(device))
     assert reasons(ours, "attention") == reasons(ours, "pool") == {None}
-    assert (reasons(ours, "decode") == {None}) == ("obb" not in config)
+    assert reasons(ours, "decode") == {
+        "rotated boxes have no fused decode outside the loss" if "obb" in config else None
+    }
     with dispatch.twins(), torch.no_grad():
         for training, size in ((True, (128, 160)), (False, (64, 96)), (False, (96, 64))):
             images = torch.rand(2, 3, *size, device=device)

@@ -66,6 +66,11 @@ class ModuleSwap(Swap, StockClass):
         return all(name in module._modules for name in cls.children_names)
 
     @classmethod
+    def obstacle(cls, module: nn.Module) -> str | None:
+        """Why a module that matches has no fused form, whatever its code, or None."""
+        return None
+
+    @classmethod
     def trials(cls, module: Any) -> Iterator[Trial]:
         """The calls on which stock and fused must agree, before new code is added to a table or is trusted."""
         raise NotImplementedError

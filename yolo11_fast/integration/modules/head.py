@@ -63,6 +63,10 @@ class HeadSwap(ModuleSwap):
         return super().matches(module) and all(hasattr(module, name) for name in (*cls.replaces, "stride", "reg_max"))
 
     @classmethod
+    def obstacle(cls, module: nn.Module) -> str | None:
+        return "rotated boxes have no fused decode outside the loss" if hasattr(module, "ne") else None
+
+    @classmethod
     def install(cls, module: Any, plan: Plan) -> None:
         super().install(module, plan)
         plan.recognise(BINS, module.dfl, probing=False)  # Nothing new is recognised under `torch.compile`.
