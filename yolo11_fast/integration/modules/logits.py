@@ -19,6 +19,7 @@ from yolo11_fast.guard.verdict import Verdict, agrees
 from yolo11_fast.integration.modules.base import TABLE
 from yolo11_fast.integration.modules.check import randomised
 from yolo11_fast.integration.modules.head import BARE_CONVOLUTION, HeadSwap, named_leaves, probe_features, stock_head
+from yolo11_fast.integration.modules.layer_loop import call_as_written
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import swap_out, swaps_take
 from yolo11_fast.nn.layers import head_branch, head_logits
@@ -68,19 +69,23 @@ def logits_by_level(plan: Plan, head: Any, features: Any, wanted: Sequence[str])
         return None
     if sorted(wanted) != (list(PAIRS) if has_both else [""]):
         return None
-    return _by_level(head, features, has_both, known.facts["by_name"], third)
+    fuses = bool(plan.kernels and plan.wants("norm"))
+    return _by_level(head, features if fuses else exposed(features), has_both, known.facts["by_name"], third, fuses)
 
 
-def _by_level(head: Any, features: list[Tensor], has_both: bool, by_name: bool, third: str | None) -> Any:
+def _by_level(head: Any, features: list[Tensor], has_both: bool, by_name: bool, third: str | None, fuses: bool) -> Any:
+    """Unless it `fuses`, each branch is called as a module."""
+    logits_of, run_branch = (head_logits, head_branch) if fuses else (Logits.of, call_as_written)
+
     def pair(names: tuple[str, str], features: list[Tensor]) -> Logits:
-        return head_logits(head._modules[names[0]], head._modules[names[1]], features)
+        return logits_of(head._modules[names[0]], head._modules[names[1]], features)
 
     branches = [pair(PAIRS["one2many"], features[: head.nl])]
     extras: dict[str, Any] = {}
     if third == "auxiliary":
         branches.append(pair(("cv4", "cv5"), features[head.nl :]))
     elif third:
-        extras[third] = [head_branch(layers, level) for layers, level in zip(head.cv4, features, strict=True)]
+        extras[third] = [run_branch(layers, level) for layers, level in zip(head.cv4, features, strict=True)]
         extras |= {"proto": exposed(run(head.proto, features[0]))} if third == "mask_coefficient" else {}
     main = ByLevel(branches, extras, features, by_name)
     if not has_both:
@@ -108,7 +113,7 @@ def _probe(original: Any) -> Verdict:
             vars(head).update(end2end=True, _end2end=True)
         expected = randomised(head)(list(features))
         by_name = isinstance(expected["one2many"] if has_both else expected, dict)
-        ours = _by_level(head, features, has_both, by_name, third)
+        ours = _by_level(head, features, has_both, by_name, third, fuses=True)
         ours = {name: pair.as_stock() for name, pair in ours.items()} if has_both else ours.as_stock()
         compare.close(observed(ours), observed(expected), compare.SAME_FORMULA).require()
     return agrees(by_name=by_name, third=third)
