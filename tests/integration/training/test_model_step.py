@@ -9,10 +9,12 @@ import pytest
 import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
+from ultralytics.nn import tasks
 from ultralytics.nn.modules import Conv
-from ultralytics.nn.tasks import DetectionModel, PoseModel, yaml_model_load
+from ultralytics.nn.tasks import DetectionModel, yaml_model_load
 from ultralytics.utils.loss import v8DetectionLoss
 
+from tests.integration.criterion.support import labels
 from tests.support import SMALL, assert_same, causes_of, detection_model, kernel_calls, random_batch
 from yolo11_fast.integration.api import accelerate, capture_step, restore
 from yolo11_fast.ops import dispatch
@@ -148,13 +150,37 @@ def test_a_criterion_that_the_loop_calls_itself_is_fused_beside_a_graph(place, c
     assert ours._fast_local_step.verdict and counts["captures"] == 2 and kernel_calls("detection_loss") >= 4
 
 
-def test_a_pose_model_has_its_network_captured(place):
-    def with_keypoints(*args, **kwargs):
-        batch = random_batch(*args, **kwargs)
-        return batch | {"keypoints": torch.rand(len(batch["cls"]), 2, 3).to(batch["img"].device)}
+TASK_HEADS = {
+    "segment": (tasks.SegmentationModel, [[0, 1], 1, "Segment", [8, 4, 8]]),
+    "pose": (tasks.PoseModel, [[0, 1], 1, "Pose", [8, [2, 3]]]),
+    "obb": (tasks.OBBModel, [[0, 1], 1, "OBB", [8, 1]]),
+    "classify": (tasks.ClassificationModel, [-1, 1, "Classify", [8]]),
+}
 
-    config = yaml_model_load(SMALL) | {"kpt_shape": [2, 3], "head": [[[2, 5], 1, "Pose", ["nc", "kpt_shape"]]]}
-    assert compare_steps(*pair(detection_model(config, model_class=PoseModel), place), 5, with_keypoints) == "--+++"
+
+@pytest.mark.parametrize(
+    ("task", "overlap"),
+    [*(pytest.param(task, True, marks=pytest.mark.both_versions) for task in TASK_HEADS), ("segment", False)],
+)
+def test_each_tasks_whole_step_replays_and_reads_nothing(place, counts, task, overlap):
+    def make_batch(counts, device):
+        if task == "classify":
+            return random_batch(device=device) | {"cls": torch.randint(8, (2,), device=device)}
+        return labels(task, counts, device, overlap)
+
+    kind, head = TASK_HEADS[task]
+    layers = [[-1, 1, "Conv", [8, 3, 8]], [-1, 1, "Conv", [8, 3, 2]]]
+    stock = detection_model({"nc": 8, "kpt_shape": [2, 3], "backbone": layers, "head": [head]}, 8, kind)
+    stock.args.overlap_mask = overlap
+    ours, _ = pair(stock, place)
+    uncaptured = copy.deepcopy(ours)  # The losses' own tests compare them with stock.
+    with dispatch.switched(dispatch.Mode.CHECKING):
+        assert compare_steps(ours, uncaptured, 5, make_batch) == "--+++"
+        batch = make_batch((1, 1), place)
+        with forbid_host_sync() as trace:
+            ours(batch)[0].sum().backward()
+    assert causes_of(ours) == {GRAPH: None, LOSS: None} and counts["captures"] == 2
+    assert sum(not op.is_view and "empty" not in op.__name__ for op, _ in trace) <= 18
 
 
 def test_a_bad_label_in_a_replayed_step_is_named(place):
