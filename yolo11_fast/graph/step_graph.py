@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_, not_
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from yolo11_fast.versions import autocast_dtype
 
 DISAGREED = "the replayed graph disagreed with the uncaptured step"
 
-_hooks, _later_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+_grad, _hooks, _later_hooks = map(attrgetter, ("grad", "_backward_hooks", "_post_accumulate_grad_hooks"))
 
 Homes = Mapping[Tensor, Tensor]
 Gradients = Sequence[Tensor | None]
@@ -110,17 +111,18 @@ class StepGraph:
 
     def backward(self, incoming: Sequence[Tensor | None], homes: Homes) -> list[Tensor | None]:
         """Replay, and return what autograd should get for each parameter."""
-        reached: set[int] = set()
-        for buffer, gradient, leaves in zip(self._incoming, incoming, self._usage.reached, strict=True):
-            if gradient is None:
-                buffer.zero_()
-            else:
-                buffer.copy_(gradient)
-                reached |= leaves
+        for buffer, gradient in zip(self._incoming, incoming, strict=True):
+            buffer.zero_() if gradient is None else buffer.copy_(gradient)
         self._replay_backward()
-        wanted = [place for place, index in enumerate(self._trained) if index in reached]
-        parameters = [self.parameters[place] for place in wanted]
-        gradients = [self._gradients[place] for place in wanted]
+        wanted: Sequence[int] = range(len(self._trained))
+        parameters, gradients = self.parameters, self._gradients
+        if any(gradient is None for gradient in incoming):  # What only an unused output depends on gets no gradient.
+            used = [
+                leaves for leaves, gradient in zip(self._usage.reached, incoming, strict=True) if gradient is not None
+            ]
+            reached = set().union(*used)
+            wanted = [place for place, index in enumerate(self._trained) if index in reached]
+            parameters, gradients = [parameters[place] for place in wanted], [gradients[place] for place in wanted]
         if _nobody_listens(parameters):
             _accumulate(parameters, gradients, homes)
             return [None] * len(self._trained)
@@ -157,17 +159,19 @@ def _nobody_listens(parameters: Sequence[Tensor]) -> bool:
 
 def _accumulate(parameters: Sequence[Tensor], gradients: Sequence[Tensor], homes: Homes) -> None:
     """Autograd would take a launch for each parameter, in three steps out of four at the usual batch size."""
-    held = [parameter.grad for parameter in parameters]
-    if later := [place for place, gradient in enumerate(held) if gradient is not None]:
-        torch._foreach_add_(tensors_in(held), [gradients[place] for place in later])
-    first = [place for place, gradient in enumerate(held) if gradient is None]
-    sources = [gradients[place] for place in first]
-    if homes and len(targets := tensors_in([homes.get(parameters[place]) for place in first])) == len(first):
-        copy_all(targets, sources)
-    else:
-        targets = list(_duplicates(sources))
-    for place, target in zip(first, targets, strict=True):
-        parameters[place].grad = target
+    held = list(map(_grad, parameters))
+    is_first = list(map(is_, held, repeat(None)))
+    if not all(is_first):
+        is_later = list(map(not_, is_first))
+        torch._foreach_add_(list(compress(held, is_later)), list(compress(gradients, is_later)))
+    if any(is_first):
+        first, sources = list(compress(parameters, is_first)), list(compress(gradients, is_first))
+        if homes and len(targets := tensors_in(list(map(homes.get, first)))) == len(first):
+            copy_all(targets, sources)
+        else:
+            targets = list(_duplicates(sources))
+        for parameter, target in zip(first, targets, strict=True):
+            parameter.grad = target
 
 
 def _duplicates(tensors: list[Tensor]) -> Sequence[Tensor]:
