@@ -126,7 +126,7 @@ def test_graphs_are_limited_and_make_way_when_they_fall_out_of_use(place, counts
     assert (counts["captures"], function.reason, len(function._graphs)) == (3, None, 1)
 
 
-def test_a_larger_shape_starts_a_new_pool(place, counts):
+def test_a_larger_shape_takes_the_place_of_the_others(place, counts):
     function = ReplayedFunction(torch.exp)
     for size in (7, 8, 9):
         repeat(function, torch.zeros(size, device=place), times=5)

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from yolo11_fast.graph import CapturedStep
 from yolo11_fast.graph.arguments import Call
-from yolo11_fast.graph.pool import CudaPool
+from yolo11_fast.graph.capture import GraphMemory
+from yolo11_fast.graph.check import SCALES, PassCheck
 from yolo11_fast.graph.step import LEAST_CAPACITY, MOST_STEPS_AHEAD
-from yolo11_fast.graph.trial import SCALES, Trial
 from yolo11_fast.graph.weights import Weights
 from yolo11_fast.guard import memory
 from yolo11_fast.guard.verdict import Kind
@@ -116,7 +116,7 @@ def test_label_capacity_grows_and_old_rows_are_cleared(place):
     assert pair.train(1, labels=2 * LEAST_CAPACITY) == [True]
 
 
-def test_an_odd_shape_runs_uncaptured_and_recurring_ones_share_a_pool(place):
+def test_an_odd_shape_runs_uncaptured_and_recurring_ones_share_their_memory(place):
     pair = Pair(place)
     pair.train(3)
     assert pair.train(1, size=6) + pair.train(1) == [False, True]
@@ -170,6 +170,16 @@ def test_a_class_attribute_that_a_layer_reads_is_never_stale(place, monkeypatch)
     monkeypatch.setattr(Scheduled, "gain", 2.0)
     assert pair.train(1) == [False] and pair.step.reason == "'Scheduled.gain' has changed"
     assert pair.train(6)[-1]
+
+
+def test_a_forks_layer_inside_ultralytics_is_watched_like_any_other(place):
+    scope = {"__name__": "ultralytics.nn.modules.block", "nn": nn, "GAIN": 1.0}
+    exec("class Forked(nn.Module):\n shift = 0\n def forward(self, x): return x * GAIN + Forked.shift", scope)
+    pair = Pair(place, scope["Forked"]())
+    for edit in (lambda: scope.update(GAIN=2.0), lambda: setattr(scope["Forked"], "shift", 1)):
+        assert pair.train(7)[-1]
+        edit()
+        assert pair.train(1) == [False]
 
 
 def test_loading_weights_and_setting_equal_values_keep_the_graph(place):
@@ -286,14 +296,14 @@ def test_where_only_our_side_overflows_a_smaller_scale_decides(place, fault):
     layer = nn.Linear(4, 1, bias=False).to(place)
     weights, call = Weights(layer), Call((torch.full((1, 4), 120.0, device=place),), {}, {})
     with torch.autocast(place.type):
-        trial = Trial(layer, layer, weights, call, draws=False)
+        check = PassCheck(layer, layer, weights, call, draws=False)
 
         def ours(scale):  # At the first scale the expected gradient is 61,440, and this one infinite.
-            outputs, (gradient,) = trial.uncaptured(layer, weights)(scale)
+            outputs, (gradient,) = check.uncaptured(layer, weights)(scale)
             return outputs, [(gradient * (1.1 if scale == SCALES[0] else fault)).half()]
 
-        assert trial.usable_scales() == SCALES
-        assert trial.verdict(ours, "it disagreed").kind is (Kind.AGREES if fault == 1 else Kind.DIFFERS)
+        assert check.usable_scales() == SCALES
+        assert check.verdict(ours, "it disagreed").kind is (Kind.AGREES if fault == 1 else Kind.DIFFERS)
 
 
 def test_parameters_behind_an_unused_output_get_no_gradient(place):
@@ -369,7 +379,7 @@ def test_a_loss_that_counts_padding_is_caught(place):
     ("skipped", "part"), [("copy_", "outputs"), ("add_", "statistics"), ("_foreach_copy_", "gradients")]
 )
 def test_a_faulty_graph_is_caught_before_it_trains(place, monkeypatch, skipped, part):
-    capture = CudaPool.capture
+    capture = GraphMemory.capture
 
     class Skipping(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -377,14 +387,14 @@ def test_a_faulty_graph_is_caught_before_it_trains(place, monkeypatch, skipped, 
                 return args[0] if op._schema.returns else None
             return op(*args, **(kwargs or {}))
 
-    def capture_with_a_fault(pool, function):
+    def capture_with_a_fault(shared, function):
         with Skipping():
-            result = capture(pool, function)
+            result = capture(shared, function)
         if skipped == "copy_":  # It holds on to the batch that it was captured on.
             monkeypatch.setattr("yolo11_fast.graph.arguments.StaticArguments.load", lambda *_: None)
         return result
 
-    monkeypatch.setattr(CudaPool, "capture", capture_with_a_fault)
+    monkeypatch.setattr(GraphMemory, "capture", capture_with_a_fault)
     pair = Pair(place)
     assert not any(pair.train(5))
     assert pair.step.failed
@@ -394,15 +404,15 @@ def test_a_faulty_graph_is_caught_before_it_trains(place, monkeypatch, skipped, 
 @pytest.mark.parametrize("failing", [0, 1], ids=["forward", "backward"])
 @pytest.mark.parametrize("error", [RuntimeError("stream capture invalidated"), torch.OutOfMemoryError("out of memory")])
 def test_a_failed_capture_ends_in_correct_uncaptured_steps(place, counts, monkeypatch, failing, error):
-    capture = CudaPool.capture
+    capture = GraphMemory.capture
 
-    def capture_and_fail(pool, function):
-        result = capture(pool, function)
+    def capture_and_fail(shared, function):
+        result = capture(shared, function)
         if counts["captures"] == failing + 1:
             raise error
         return result
 
-    monkeypatch.setattr(CudaPool, "capture", capture_and_fail)
+    monkeypatch.setattr(GraphMemory, "capture", capture_and_fail)
     pair = Pair(place)
     assert not any(pair.train(5))
     assert ("too little memory" if isinstance(error, torch.OutOfMemoryError) else str(error)) in pair.step.reason

@@ -37,7 +37,7 @@ def train_one_rank(data, folder):
     """With the graph and then without it, where DDP is left as Ultralytics builds it. The loader is ours in both."""
     start, ends = distributed.init_process_group, []
     for skip in ([], ["graph"]):
-        model, kept = accelerate(YOLO(SMALL), skip=skip), []
+        model, kept = accelerate(YOLO(SMALL), skip=[*skip, "norm", "attention", "pool", "nms"]), []
 
         class Trainer(DetectionTrainer):
             def optimizer_step(self, kept=kept):

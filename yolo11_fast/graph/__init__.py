@@ -2,6 +2,6 @@
 
 from yolo11_fast.graph.function import ReplayedFunction
 from yolo11_fast.graph.step import CapturedStep
-from yolo11_fast.guard.memory import GivingWay
+from yolo11_fast.guard.memory import CallsGiveWay
 
-__all__ = ["CapturedStep", "GivingWay", "ReplayedFunction"]
+__all__ = ["CallsGiveWay", "CapturedStep", "ReplayedFunction"]

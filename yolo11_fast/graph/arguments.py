@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree  # PyTorch 2.2 lacks some of its names.
 
-from yolo11_fast.graph.pool import device_obstacle
+from yolo11_fast.graph.capture import device_obstacle
 from yolo11_fast.graph.tensors import copy_all, images_in, layout, tensors_in
 from yolo11_fast.guard.watch import PLAIN
 from yolo11_fast.ops import dispatch

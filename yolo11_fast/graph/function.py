@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from yolo11_fast.graph.arguments import Call, StaticArguments
-from yolo11_fast.graph.pool import CudaPool
-from yolo11_fast.graph.rehearsal import rehearse
+from yolo11_fast.graph.capture import GraphMemory
 from yolo11_fast.graph.replayer import Replayer
 from yolo11_fast.graph.tensors import copies
+from yolo11_fast.graph.warm_up import warm_up
 
 
 class Caches:
@@ -39,12 +39,12 @@ def _version(value: object) -> int | None:
 
 
 class _FunctionGraph:
-    def __init__(self, function: Callable[..., Any], module: nn.Module, call: Call, pool: CudaPool) -> None:
+    def __init__(self, function: Callable[..., Any], module: nn.Module, call: Call, shared: GraphMemory) -> None:
         arguments = self._arguments = StaticArguments(call)
-        self.rehearsal = rehearse(
+        self.warm_up = warm_up(
             lambda: tree_leaves(call.run(function, arguments.leaves)), module, arguments, call.device
         )
-        self._replay, result = pool.capture(lambda: call.run(function, arguments.leaves))
+        self._replay, result = shared.capture(lambda: call.run(function, arguments.leaves))
         self._outputs, self._structure = tree_flatten(result)
         self.caches = Caches(module)
 
@@ -83,5 +83,5 @@ class ReplayedFunction(Replayer[_FunctionGraph]):
         self._left = Caches(self._module) if self._graphs else None
         return result
 
-    def _capture(self, call: Call, pool: CudaPool) -> _FunctionGraph:
-        return _FunctionGraph(self._function, self._module, call, pool)
+    def _capture(self, call: Call, shared: GraphMemory) -> _FunctionGraph:
+        return _FunctionGraph(self._function, self._module, call, shared)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from yolo11_fast.graph.arguments import Call
-from yolo11_fast.graph.pool import CudaPool
-from yolo11_fast.graph.rehearsal import Rehearsal, module_obstacle
+from yolo11_fast.graph.capture import GraphMemory
+from yolo11_fast.graph.warm_up import WarmUp, module_obstacle
 from yolo11_fast.guard import memory
 from yolo11_fast.guard.verdict import (
     AGREES,
@@ -28,11 +28,11 @@ from yolo11_fast.guard.verdict import (
 from yolo11_fast.guard.watch import Watch
 
 
-class Rehearsed(Protocol):
-    rehearsal: Rehearsal
+class WarmedUp(Protocol):
+    warm_up: WarmUp
 
 
-Graph = TypeVar("Graph", bound=Rehearsed)
+Graph = TypeVar("Graph", bound=WarmedUp)
 # A capture runs the function about four times, twice under a screen written in Python, and then builds the graph.
 REPLAYS_TO_PAY_OFF = 32
 MOST_PATIENCE = 4096
@@ -40,13 +40,13 @@ MOST_PATIENCE = 4096
 LATER_SHAPES = 3
 MOST_SIGHTINGS = 1024
 WAIT_FOR_LARGEST = 128  # Calls. `multi_scale` draws from about twenty sizes.
-POOL_SLACK_BYTES = 256 << 20
+SLACK_BYTES = 256 << 20
 WAITING = unchecked("the input's shape has not yet repeated enough")
 NO_ROOM = unchecked("there is too little memory for a graph", "A smaller batch would leave it room.")
 
 
 class Replayer(ABC, Generic[Graph]):
-    """Holds one graph for each recurring signature, all in one pool.
+    """Holds one graph for each recurring signature, all in the same memory.
 
     `verdict` agrees after a replay, and else says why the last call ran uncaptured. `failed` says that all will.
     """
@@ -65,11 +65,11 @@ class Replayer(ABC, Generic[Graph]):
         self._waiting = WAITING
         self._sightings: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, Graph] = {}
-        self._pool: CudaPool | None = None
+        self._shared: GraphMemory | None = None
         self._device: torch.device | None = None
         self._watch: Watch | None = None
         self._module_verdict = AGREES
-        self._first_elements = self._first_bytes = 0  # Of the pool's first graph, which is its largest.
+        self._first_elements = self._first_bytes = 0  # Of the first graph, which is the largest.
         self._replays = self._misses_in_a_row = self._largest_recurring = 0
 
     @property
@@ -77,7 +77,7 @@ class Replayer(ABC, Generic[Graph]):
         return None if self.verdict else self.verdict.cause
 
     @abstractmethod
-    def _capture(self, call: Call, pool: CudaPool) -> Graph | None:
+    def _capture(self, call: Call, shared: GraphMemory) -> Graph | None:
         """Leave no trace. Return None to wait for one more call like this one."""
 
     def release(self) -> None:
@@ -101,7 +101,7 @@ class Replayer(ABC, Generic[Graph]):
     def _drop_graphs(self) -> None:
         memory.let_go(self)
         self._graphs, self._module_verdict = {}, AGREES
-        self._pool = self._watch = self._device = None
+        self._shared = self._watch = self._device = None
         self._replays = self._misses_in_a_row = 0
 
     def _giving_way(self) -> AbstractContextManager[object]:
@@ -119,7 +119,7 @@ class Replayer(ABC, Generic[Graph]):
             return None
         signature = call.signature()
         if known := self._graphs.get(signature):
-            self._release_if_changed(known.rehearsal.watch)
+            self._release_if_changed(known.warm_up.watch)
         graph = self._graphs.get(signature) or self._capture_if_due(call, signature)
         if graph is not None:
             self.verdict, self._waiting = AGREES, WAITING
@@ -141,7 +141,7 @@ class Replayer(ABC, Generic[Graph]):
         self.verdict = self._waiting
         if self._sightings[signature] <= self._patience * (LATER_SHAPES if self._graphs else 1):
             return None
-        if self._pool is not None and (self._is_full(self._pool) or call.device != self._device):
+        if self._shared is not None and (self._is_full(self._shared) or call.device != self._device):
             self.verdict = unchecked(f"there are already graphs for {len(self._graphs)} other shapes")
             if self._misses_in_a_row >= REPLAYS_TO_PAY_OFF * len(self._graphs):
                 self.release()
@@ -161,8 +161,8 @@ class Replayer(ABC, Generic[Graph]):
             return None
         return self._try_capture(call, signature)
 
-    def _is_full(self, pool: CudaPool) -> bool:
-        return len(self._graphs) >= self._max_graphs or pool.reserved_bytes > 1.5 * self._first_bytes + POOL_SLACK_BYTES
+    def _is_full(self, shared: GraphMemory) -> bool:
+        return len(self._graphs) >= self._max_graphs or shared.reserved_bytes > 1.5 * self._first_bytes + SLACK_BYTES
 
     def _try_capture(self, call: Call, signature: Hashable) -> Graph | None:
         try:
@@ -170,7 +170,7 @@ class Replayer(ABC, Generic[Graph]):
         except Exception as error:  # One that has nothing to do with graphs comes again in the uncaptured call.
             self.verdict = _verdict_on(error)
         self.failed = self.verdict.kind is not Kind.UNCHECKED
-        if self.failed or self._pool is None or self._pool.is_broken:
+        if self.failed or self._shared is None or self._shared.is_broken:
             self._replays, self._waiting = 0, self.verdict
             self.release()
         else:  # The other shapes keep their graphs.
@@ -179,14 +179,14 @@ class Replayer(ABC, Generic[Graph]):
         return None
 
     def _add_graph(self, call: Call, signature: Hashable) -> Graph | None:
-        pool = self._pool or CudaPool(call.device)
-        graph = self._capture(call, pool)
+        shared = self._shared or GraphMemory(call.device)
+        graph = self._capture(call, shared)
         if graph is not None:
-            if self._pool is None:
-                self._pool, self._device, self._first_bytes = pool, call.device, pool.reserved_bytes
+            if self._shared is None:
+                self._shared, self._device, self._first_bytes = shared, call.device, shared.reserved_bytes
             self._graphs[signature] = graph
             self._watch = Watch(self._module)  # Warm-up may have filled caches.
-            memory.hold(self, memory.Use.GRAPHS, pool.reserved_bytes, call.device)
+            memory.hold(self, memory.Use.GRAPHS, shared.reserved_bytes, call.device)
         return graph
 
 

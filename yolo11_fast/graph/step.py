@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.graph.arguments import Call, StaticArguments
-from yolo11_fast.graph.pool import CudaPool
-from yolo11_fast.graph.rehearsal import restoring
+from yolo11_fast.graph.capture import GraphMemory
+from yolo11_fast.graph.check import differentiable, drawing_from
 from yolo11_fast.graph.replayer import NO_ROOM, Replayer
 from yolo11_fast.graph.step_graph import Gradients, Homes, StepGraph, Turn
 from yolo11_fast.graph.tensors import tensors_in
-from yolo11_fast.graph.trial import differentiable, drawing_from
+from yolo11_fast.graph.warm_up import restoring
 from yolo11_fast.graph.weights import Weights
 from yolo11_fast.guard import memory
 from yolo11_fast.guard.verdict import Declined, is_out_of_memory, unchecked, unsupported
@@ -82,7 +82,7 @@ class CapturedStep(Replayer[StepGraph]):
         if len(self._queued) >= MOST_STEPS_AHEAD and not (oldest := self._queued.popleft()).query():
             oldest.synchronize()
         self._queued.append(torch.cuda.current_stream(call.device).record_event())
-        random_state = torch.cuda.get_rng_state(call.device) if graph.rehearsal.draws else None
+        random_state = torch.cuda.get_rng_state(call.device) if graph.warm_up.draws else None
         turn = Turn(self.gradient_homes, partial(self._recompute, call, autocast_dtype(call.device), random_state))
         self._turns.add(turn)
         return graph(call, turn)
@@ -131,7 +131,7 @@ class CapturedStep(Replayer[StepGraph]):
             self._drop_graphs()
         return self._graph_for(call)
 
-    def _capture(self, call: Call, pool: CudaPool) -> StepGraph | None:
+    def _capture(self, call: Call, shared: GraphMemory) -> StepGraph | None:
         arguments = self._staged.pop(call.signature(), None)
         if arguments is None:  # Keep this batch to capture on, so that the check has another.
             if len(self._staged) >= MOST_STAGED:
@@ -142,16 +142,16 @@ class CapturedStep(Replayer[StepGraph]):
         if weights.changes_format:
             arguments.lay_out(torch.channels_last)
         try:
-            graph = StepGraph(self._function, self._module, weights, arguments, call, pool)
+            graph = StepGraph(self._function, self._module, weights, arguments, call, shared)
         except RuntimeError as error:
-            if not weights.changes_format or pool.is_broken or is_out_of_memory(error):
+            if not weights.changes_format or shared.is_broken or is_out_of_memory(error):
                 raise
             self._channels_last = False  # A layer takes a view that only the module's own format allows.
             self._drop_graphs()
             return None
-        memory.hold(self, memory.Use.GRAPHS, pool.reserved_bytes, call.device)
+        memory.hold(self, memory.Use.GRAPHS, shared.reserved_bytes, call.device)
         if memory.spare_bytes(call.device) < OPTIMIZER_MEMORY * sum(weight.nbytes for weight in weights.parameters):
-            pool.is_broken = True  # It has grown, and cannot shrink.
+            shared.is_broken = True  # It has grown, and cannot shrink.
             raise Declined(NO_ROOM)
         return graph
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from yolo11_fast.graph.arguments import Call, StaticArguments
-from yolo11_fast.graph.pool import CudaPool
-from yolo11_fast.graph.rehearsal import refusal, rehearse
+from yolo11_fast.graph.capture import GraphMemory
+from yolo11_fast.graph.check import PassCheck, differentiable, differentiate, incoming_gradient
 from yolo11_fast.graph.tensors import copies, copy_all, tensors_in
-from yolo11_fast.graph.trial import Trial, differentiable, differentiate, probing_gradient
+from yolo11_fast.graph.warm_up import refusal, warm_up
 from yolo11_fast.graph.weights import Usage, Weights, find_usage
 from yolo11_fast.ops.side_stream import gradients_of
 from yolo11_fast.versions import autocast_dtype
@@ -45,21 +45,21 @@ class StepGraph:
         weights: Weights,
         arguments: StaticArguments,
         call: Call,
-        pool: CudaPool,
+        shared: GraphMemory,
     ) -> None:
         self._weights, self._arguments = weights, arguments
         self._usage = Usage([], {})
         run = partial(call.run, function, arguments.leaves)
-        self.rehearsal = rehearse(partial(self._rehearse, run, call.device), module, arguments, call.device)
+        self.warm_up = warm_up(partial(self._warm_up_pass, run, call.device), module, arguments, call.device)
         self._trained = sorted(set().union(*self._usage.reached))
         self.parameters = [weights.parameters[index] for index in self._trained]
         self._gradients = [weights.gradients[index] for index in self._trained]
-        trial = Trial(function, module, weights, call, self.rehearsal.draws)
-        trial.usable_scales()  # This runs the uncaptured pass, before the graphs take the memory for it.
-        self._capture(run, pool)
-        trial.verdict(partial(self._probe, call), DISAGREED).require()
+        check = PassCheck(function, module, weights, call, self.warm_up.draws)
+        check.usable_scales()  # This runs the uncaptured pass, before the graphs take the memory for it.
+        self._capture(run, shared)
+        check.verdict(partial(self._replayed_pass, call), DISAGREED).require()
 
-    def _rehearse(self, run: Callable[[], Any], device: torch.device) -> list[Any]:
+    def _warm_up_pass(self, run: Callable[[], Any], device: torch.device) -> list[Any]:
         with self._weights.replaced_by(self._weights.values(self._usage.casts)) as leaves:
             result = tree_leaves(run())
             if not (outputs := differentiable(result)):
@@ -69,7 +69,7 @@ class StepGraph:
             differentiate(outputs, leaves, [torch.zeros_like(output) for output in outputs])
         return result
 
-    def _capture(self, run: Callable[[], Any], pool: CudaPool) -> None:
+    def _capture(self, run: Callable[[], Any], shared: GraphMemory) -> None:
         with ExitStack() as stack:
 
             def forward() -> tuple[list[Tensor], Any]:
@@ -78,19 +78,21 @@ class StepGraph:
             def backward() -> None:
                 trained = [leaves[index] for index in self._trained]
                 with torch.autocast("cuda", enabled=False):
-                    self._weights.store(self._trained, gradients_of(outputs, trained, self._incoming, pool.side_stream))
+                    self._weights.store(
+                        self._trained, gradients_of(outputs, trained, self._incoming, shared.side_stream)
+                    )
 
-            self._replay_forward, (leaves, result) = pool.capture(forward)
+            self._replay_forward, (leaves, result) = shared.capture(forward)
             result, self._structure = tree_flatten(result)
             outputs = differentiable(result)
             self._incoming = [torch.zeros_like(output) for output in outputs]
-            self._replay_backward, _ = pool.capture(backward)
+            self._replay_backward, _ = shared.capture(backward)
         self._is_differentiable = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in result]
         self._result = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in result]
 
-    def _probe(self, call: Call, scale: float) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    def _replayed_pass(self, call: Call, scale: float) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         outputs = tensors_in(self._forward(call))
-        copy_all(self._incoming, [probing_gradient(buffer, scale) for buffer in self._incoming])
+        copy_all(self._incoming, [incoming_gradient(buffer, scale) for buffer in self._incoming])
         torch._foreach_zero_(self._weights.gradients)  # For those that this graph does not train.
         self._replay_backward()
         return outputs, self._weights.gradients

@@ -1,8 +1,8 @@
-"""The trainable parameters of a module, and the leaves that stand in for them while a step is tried or captured.
+"""The trainable parameters of a module, and the leaves that stand in for them while a step is warmed up, checked or captured.
 
 Autograd ties each parameter to the stream on which it was first used, and DistributedDataParallel or a loss that is
 still held keeps that tie alive. A backward pass that reached a real parameter would draw that stream into the
-capture and break it. New leaves over the same memory have no such tie, and no hooks for a trial to set off.
+capture and break it. New leaves over the same memory have no such tie, and no hooks for a check to set off.
 """
 
 from collections import ChainMap, defaultdict
@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from yolo11_fast.graph.rehearsal import refusal
 from yolo11_fast.graph.tensors import copy_all
+from yolo11_fast.graph.warm_up import refusal
 
 
 class Weights:

@@ -10,13 +10,15 @@ from ultralytics.models.yolo.detect import DetectionTrainer
 
 from tests.guard.test_memory import Hoard
 from tests.support import SMALL, causes_of, train_arguments
-from yolo11_fast.graph.pool import CudaPool
+from yolo11_fast.graph.capture import GraphMemory
 from yolo11_fast.guard import memory
 from yolo11_fast.integration.trainer import accelerated_trainer
 from yolo11_fast.integration.training.average import unwrapped
 
 MIB = 2**20
 GRAPH, OPTIMIZER = "step graph", "optimizer step"
+# The batches must be stock's, and the layers' kernels have their own tests.
+SKIPPED = ("loader", "nms", "norm", "attention", "pool")
 # Four steps an epoch. In two epochs of warm-up, accumulation grows from 1 to 2.
 USUAL = {"epochs": 3, "batch": 2, "nbs": 4, "warmup_epochs": 2, "lr0": 1e-3, "warmup_bias_lr": 1e-3, "val": False}
 
@@ -42,7 +44,7 @@ class Step(NamedTuple):
 
 class Run:
     def __init__(self, data, folder, *, ours, stock=Scaled, callbacks=None, **options):
-        kind = accelerated_trainer(stock, frozenset({"loader", "nms"})) if ours else stock
+        kind = accelerated_trainer(stock, SKIPPED) if ours else stock
         arguments = train_arguments(data, folder, **{"model": SMALL, "device": 0, "optimizer": "SGD"} | USUAL | options)
         self.trainer, self.steps, self._replays = kind(overrides=arguments), [], 0
         self.trainer.add_callback("on_train_batch_end", self._record)
@@ -236,10 +238,10 @@ def test_a_foreign_layer_that_follows_a_global_schedule_is_captured_again_when_t
 
 
 def test_a_failed_capture_says_so_once_and_trains_on(counts, data, tmp_path, monkeypatch, caplog):
-    def fail(pool, function):
+    def fail(shared, function):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(CudaPool, "capture", fail)
+    monkeypatch.setattr(GraphMemory, "capture", fail)
     ours, _ = both(data, tmp_path, epochs=2)
     assert "+" not in ours.replayed
     assert "not permitted" in ours.notes[GRAPH]

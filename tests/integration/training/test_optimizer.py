@@ -109,7 +109,7 @@ def test_state_passes_to_and_from_stock_in_another_memory_format(place, kind, sa
         train(optimizer, [0])
         optimizer.load_state_dict(copy.deepcopy(saver.state_dict()))
     assert_near(train(ours, [3, 4]), train(stock, [3, 4]), kind)
-    assert b"yolo11_fast" not in pickle.dumps(ours)
+    assert b"yolo11_fast" not in pickle.dumps(copy.deepcopy(ours))
 
 
 @KINDS

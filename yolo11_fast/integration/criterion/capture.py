@@ -43,6 +43,10 @@ class _Live:
         return repr(self.read())
 
 
+class SettingsWatch(Watch):
+    """Needless for a graph whose owner compares `Capture.key` at each step."""
+
+
 def watch_in_graph(read: Callable[[], object]) -> None:
     """Have a graph that is being prepared notice when `read` gives something else.
 
@@ -50,6 +54,6 @@ def watch_in_graph(read: Callable[[], object]) -> None:
     around a user's own function, which knows nothing of the criterion inside.
     """
     if dispatch.is_on(dispatch.Mode.GRAPHED):
-        watch = Watch()
+        watch = SettingsWatch()
         watch.attribute(_Live(read), "settings_of_the_loss")
         watch.change()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolo11_fast.graph.pool import device_obstacle
+from yolo11_fast.graph.capture import device_obstacle
 from yolo11_fast.guard.compare import MUON_STEP, OPTIMIZER_STEP
 from yolo11_fast.guard.recognise import Role
 from yolo11_fast.guard.verdict import AGREES, Verdict, agrees, attempt, differs, unless, unsupported
@@ -38,7 +38,7 @@ def fuse_optimizer(optimizer: Any, plan: Plan) -> Verdict:
         verdict = attempt(lambda: _compare(optimizer))
     if verdict:  # It keeps the very graph that was checked.
         vars(swap_in(optimizer, fused)).update(
-            _fast_plan=plan, _fast_role=role, _fast_local_muon=verdict.facts.get("graph")
+            _fast_plan=plan, _fast_role=role.name, _fast_local_muon=verdict.facts.get("graph")
         )
     return verdict
 

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from yolo11_fast.graph import CapturedStep
 from yolo11_fast.graph.arguments import Call
-from yolo11_fast.graph.pool import CudaPool, device_obstacle
+from yolo11_fast.graph.capture import GraphMemory, device_obstacle
+from yolo11_fast.graph.check import PassCheck
 from yolo11_fast.graph.replayer import WAITING
 from yolo11_fast.graph.step_graph import StepGraph
-from yolo11_fast.graph.trial import Trial
 from yolo11_fast.graph.weights import Weights
 from yolo11_fast.guard.compare import on_fresh_samples
 from yolo11_fast.guard.verdict import AGREES, NOT_RUN, Kind, Verdict, attempt, differs, unsupported
 from yolo11_fast.integration import criterion as criteria
+from yolo11_fast.integration.criterion.capture import SettingsWatch
 from yolo11_fast.integration.model import ModelSwap
 from yolo11_fast.integration.notes import note
 from yolo11_fast.integration.swap import as_stock
@@ -120,11 +121,15 @@ class ModelStep(CapturedStep):
         criteria.raise_label_errors(getattr(self.model, "criterion", None))
         return super()._try_capture(call, signature)
 
-    def _capture(self, call: Call, pool: CudaPool) -> StepGraph | None:
-        graph = super()._capture(call, pool)
-        if graph is not None and not self._beside_stock:
+    def _capture(self, call: Call, shared: GraphMemory) -> StepGraph | None:
+        graph = super()._capture(call, shared)
+        if graph is None:
+            return None
+        watch = graph.warm_up.watch
+        watch.included = {key: one for key, one in watch.included.items() if not isinstance(one, SettingsWatch)}
+        if not self._beside_stock:
             images = call.run(itemgetter("img"))[:CHECKED_IMAGES]
-            self._beside_stock = verdict = attempt(lambda: self._compare_with_stock(images, graph.rehearsal.draws))
+            self._beside_stock = verdict = attempt(lambda: self._compare_with_stock(images, graph.warm_up.draws))
             (differs(f"{verdict.cause}, so it runs stock too") if verdict.kind is Kind.DIFFERS else verdict).require()
         return graph
 
@@ -140,9 +145,9 @@ class ModelStep(CapturedStep):
 
         def compare(sample: int) -> Verdict:
             call = Call((images.roll(sample, -1),), {}, {})
-            trial = Trial(stock, self._module, Weights(self._module), call, draws)
-            ours = trial.uncaptured(self._predict, Weights(self._module, channels_last=self._channels_last))
-            return trial.verdict(ours, "the fused network disagreed with stock")
+            check = PassCheck(stock, self._module, Weights(self._module), call, draws)
+            ours = check.uncaptured(self._predict, Weights(self._module, channels_last=self._channels_last))
+            return check.verdict(ours, "the fused network disagreed with stock")
 
         return on_fresh_samples(compare)
 

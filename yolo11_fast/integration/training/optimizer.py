@@ -15,7 +15,7 @@ from torch.optim import optimizer as optimizers
 
 from yolo11_fast.graph import ReplayedFunction
 from yolo11_fast.graph.tensors import same_layout
-from yolo11_fast.guard.recognise import Role
+from yolo11_fast.guard.recognise import ROLES
 from yolo11_fast.guard.verdict import AGREES, NOT_RUN, Verdict, unless
 from yolo11_fast.integration.plan import Plan
 from yolo11_fast.integration.swap import StockClass, Swap
@@ -29,12 +29,12 @@ PLAIN_SGD: Group = {"weight_decay": 0.0, "dampening": 0.0, "nesterov": False, "m
 class FusedOptimizer(Swap, StockClass):
     param_groups: list[Group]
     _fast_plan: Plan
-    _fast_role: Role | None = None  # None in a check, where the code is not known yet.
+    _fast_role = ""  # Its name. Empty in a check, where the code is not known yet.
     _fast_local_verdict = NOT_RUN  # On the latest step.
 
     def _decide(self) -> Verdict:
         """Whether the next step is fused."""
-        known = self._fast_plan.recognise(self._fast_role, self.stock_class) if self._fast_role else AGREES
+        known = self._fast_plan.recognise(ROLES[self._fast_role], self.stock_class) if self._fast_role else AGREES
         self._fast_local_verdict = known and unless(self._obstacle())
         return self._fast_local_verdict
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.graph.arguments import Call
-from yolo11_fast.graph.rehearsal import restoring
 from yolo11_fast.graph.tensors import images_in, tensors_in
+from yolo11_fast.graph.warm_up import restoring
 from yolo11_fast.graph.weights import Weights
 from yolo11_fast.guard.compare import OVERFLOWED, at_falling_scales, close_in_norm, rounding_of
 from yolo11_fast.guard.verdict import Declined, Kind, Verdict
@@ -43,7 +43,7 @@ def differentiable(leaves: Sequence[Any]) -> list[Tensor]:
     return [tensor for tensor in tensors_in(leaves) if tensor.requires_grad]
 
 
-def probing_gradient(output: Tensor, scale: float) -> Tensor:
+def incoming_gradient(output: Tensor, scale: float) -> Tensor:
     """Differs from element to element, and draws nothing from a generator."""
     values = torch.arange(output.numel(), dtype=torch.float32, device=output.device).sin_().add_(0.5)
     return values.mul_(scale / max(output.numel(), 1) ** 0.5).view(output.shape).to(output.dtype)
@@ -68,7 +68,7 @@ def drawing_from(device: torch.device, state: Tensor | None) -> Iterator[None]:
         torch.cuda.set_rng_state(before, device)
 
 
-class Trial:
+class PassCheck:
     """Compares a pass with uncaptured calls of `function`, all on `call` and from the module's present state."""
 
     def __init__(
@@ -95,7 +95,7 @@ class Trial:
             with weights.replaced_by(values) as leaves:
                 result = tree_leaves(self._call.run(function, arguments))
                 outputs = differentiable(result)
-                gradients = differentiate(outputs, leaves, [probing_gradient(output, scale) for output in outputs])
+                gradients = differentiate(outputs, leaves, [incoming_gradient(output, scale) for output in outputs])
             return tensors_in(result), gradients
 
         return run

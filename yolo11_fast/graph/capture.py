@@ -16,12 +16,12 @@ Result = TypeVar("Result")
 Replay = Callable[[], None]
 STREAMS_PER_PRIORITY = 32  # PyTorch hands them out in turn.
 
-_live_pools: WeakSet["CudaPool"] = WeakSet()
+_living: WeakSet["GraphMemory"] = WeakSet()
 # After a broken capture, PyTorch 2.11's allocator of pinned memory keeps a pointer to the graph.
 _broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
-class CudaPool:
+class GraphMemory:
     """Graphs that share their memory, so one's results must be copied out before an unrelated one replays.
 
     Once a capture has raised, it `is_broken` and must be dropped.
@@ -32,10 +32,10 @@ class CudaPool:
         self._device = device
         self._handle = torch.cuda.graph_pool_handle()
         # cuBLAS keeps a workspace for each stream, and others may free it. On a stream where nothing else runs,
-        # warm-up included, the workspace comes from this pool and so lives as long as the graphs that point to it.
+        # warm-up included, the workspace comes from this memory and so lives as long as the graphs that point to it.
         # Forks get a lower priority, since they are there to fill what the main chain of kernels leaves idle.
         self._streams: list[torch.cuda.Stream] = []
-        _live_pools.add(self)
+        _living.add(self)
         for priority in (-1, 0, 0, 0):
             self._streams.append(_unused_stream(device, priority))
         self._stream, self.side_stream, *self._branches = self._streams
@@ -82,7 +82,7 @@ class CudaPool:
             _broken_graphs.append(graph)
             graph.reset()
             # Newer versions have cleaned up by now, and the first of these calls raises. 2.11 still routes
-            # allocations to the pool, and its generator refuses to draw until some capture has ended well.
+            # allocations to this memory, and its generator refuses to draw until some capture has ended well.
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self._device.index, self._handle)
                 torch._C._cuda_releasePool(self._device.index, self._handle)
@@ -93,8 +93,8 @@ class CudaPool:
 
 
 def _unused_stream(device: torch.device, priority: int) -> torch.cuda.Stream:
-    """One that no pool has, while there is any."""
-    taken = [stream for pool in _live_pools for stream in pool._streams]
+    """One that no other graphs have, while there is any."""
+    taken = [stream for shared in _living for stream in shared._streams]
     for _ in range(STREAMS_PER_PRIORITY):
         if (stream := torch.cuda.Stream(device, priority=priority)) not in taken:
             break

@@ -1,4 +1,4 @@
-"""Runs that come before a capture. They leave no trace, and find what a graph would break on or get wrong."""
+"""Warm-up: the runs that come before a capture. They leave no trace, and find what a graph would break on or get wrong."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ def refusal(cause: str, remedy: str = "") -> Declined:
     return Declined(unsupported(cause, remedy))
 
 
-class Rehearsal(NamedTuple):
+class WarmUp(NamedTuple):
     borrowed: list[torch.UntypedStorage]  # Memory that the graph must keep alive.
     watch: Watch  # What the code that ran can read, outside the module's own attributes.
     draws: bool  # Whether it draws random numbers on the device.
@@ -97,9 +97,9 @@ def _reads_a_value(op: Any, args: Any) -> bool:
     return bool(READS_A_VALUE.intersection(op.tags))
 
 
-def rehearse(
+def warm_up(
     run: Callable[[], list[Any]], module: nn.Module, arguments: StaticArguments, device: torch.device
-) -> Rehearsal:
+) -> WarmUp:
     """Call `run` to warm up, then once more as it will be captured. It returns the leaves of its result.
 
     Raises Declined if a graph would break on it or get it wrong.
@@ -125,7 +125,7 @@ def rehearse(
         for watch in reversed(watches):
             watch.put_back()
         raise
-    return Rehearsal(screen.borrowed, code, bool(draws))
+    return WarmUp(screen.borrowed, code, bool(draws))
 
 
 def module_obstacle(root: nn.Module) -> str | None:
