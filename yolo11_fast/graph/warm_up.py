@@ -1,4 +1,4 @@
-"""Warm-up: the runs that come before a capture. They leave no trace, and find what a graph would break on or get wrong."""
+"""The runs that come before a capture. They leave no trace, and find what a graph would break on or get wrong."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The trainable parameters of a module, and the leaves that stand in for them while a step is warmed up, checked or captured.
+"""The trainable parameters of a module, and the leaves that stand in for them in warm-up, checks and captures.
 
 Autograd ties each parameter to the stream on which it was first used, and DistributedDataParallel or a loss that is
 still held keeps that tie alive. A backward pass that reached a real parameter would draw that stream into the
