@@ -4,8 +4,10 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.launches import watch
+from tests.support import assert_same
 from yolo11_fast.ops import dispatch
 from yolo11_fast.verify.candidates import check_candidates
 from yolo11_fast.verify.case import Case, differentiable, named_tensors, observe, output_gradient
@@ -17,6 +19,7 @@ from yolo11_kernels import choices
 from yolo11_kernels.launch import gpu_of
 
 SAMPLE = first_of_each_op(all_cases("tiny"))
+LAYOUT_BOUND = ("conv_bn_act", "psa_attention", "sppf_pool")  # The other ops' kernels read any strides.
 COMPILED = [case for case in all_cases() if case.compiled]
 # sm_90 has the targets, and sm_86 the least shared memory among the GPUs that must be fast.
 COMPILATIONS = [(case, target) for case in COMPILED for target in (90, 86)]
@@ -111,6 +114,35 @@ def test_result_does_not_depend_on_the_order_of_programs(case, device, strict):
     first = observe(case.fused, case.inputs(case.usual_dtype, device))
     with watch(reverse=True):
         assert_bit_equal(observe(case.fused, case.inputs(case.usual_dtype, device)), first)
+
+
+@rows([case for case in SAMPLE if case.launches[1]])
+def test_a_second_derivative_is_the_twins(case, device):
+    def derivatives(function):
+        inputs = case.inputs(torch.float32 if torch.float32 in case.dtypes else case.usual_dtype, device)
+        outputs, leaves = differentiable(function(**inputs)), differentiable(inputs)
+        loss = sum((output.float().square() * output_gradient(output)).mean() for output in outputs)
+        first = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+        second = torch.autograd.grad(sum(slope.float().norm() for slope in first), leaves, materialize_grads=True)
+        return [torch.cat([part.detach().float().flatten() for part in parts]) for parts in (first, second)]
+
+    with dispatch.strict():
+        got = derivatives(case.fused)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_same(got, derivatives(case.twin), 1e-3 if torch.float32 in case.dtypes else 2e-2)
+
+
+@rows([case for case in all_cases("tiny") if case.launches[1] and case.op in LAYOUT_BOUND])
+def test_saved_tensors_may_come_back_contiguous_and_serve_twice(case, device, strict):
+    def gradients(times):
+        inputs = case.inputs(case.usual_dtype, device)
+        outputs = differentiable(case.fused(**inputs))
+        arguments = outputs, differentiable(inputs), [output_gradient(output) for output in outputs]
+        return [torch.autograd.grad(*arguments, retain_graph=True, materialize_grads=True) for _ in range(times)]
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().contiguous(), lambda tensor: tensor):
+        got = gradients(2)
+    assert_same(got, 2 * gradients(1), 2e-3)
 
 
 @rows(all_cases("tiny"))

@@ -165,6 +165,15 @@ def test_a_bad_label_poisons_the_result_and_is_named(mode, fault, cause, device)
         result.check_labels()
 
 
+def test_a_second_backward_pass_gives_the_same_gradients(device):
+    predictions = predict(SMALL, device, torch.float16)
+    labels = labels_of([(0, 1, 1, 1, 60, 60)], SMALL.size, device)
+    masks = SMALL.masks(labels, [side // 4 for side in SMALL.size], overlap=True)
+    loss = run(SMALL, predictions, labels, masks).terms.sum()
+    first, second = (torch.autograd.grad(loss, predictions[2], retain_graph=True) for _ in range(2))
+    assert any(level.any() for level in first) and all(map(torch.equal, first, second))
+
+
 @pytest.mark.virtual_gpu
 def test_the_prototypes_are_read_once_each_way_however_many_anchors_share_them(device):
     head = Head(1, (256, 256), 20)

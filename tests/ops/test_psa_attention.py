@@ -277,13 +277,6 @@ def test_backward_can_repeat_after_the_output_is_overwritten(device, strict):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def test_a_second_derivative_is_refused(device, strict):
-    inputs = inputs_of(Block(1, 1, (2, 2), key_dim=4, head_dim=8), device)
-    (gradient,) = torch.autograd.grad(psa_attention(**inputs).square().sum(), inputs["qkv"], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
-
-
 def test_images_more_than_two_billion_elements_apart(device, strict):
     inputs = inputs_of(Block(3, 1, (2, 3), key_dim=4, head_dim=8), device, torch.float16)
     distant = inputs | {"qkv": far_apart(inputs["qkv"]).requires_grad_()}

@@ -155,6 +155,18 @@ def test_a_backward_pass_that_stops_short_leaves_nothing_for_the_next(networks):
     assert_same(twice(ours), twice(plain))
 
 
+def test_a_gradient_penalty(networks):
+    def penalised(network):
+        loss = sum(output.mean() for output in network(x.requires_grad_()))
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return slope, torch.autograd.grad(loss + 100 * slope.norm(), network.layers[0].conv.weight)
+
+    ours, plain, x = networks
+    for network in (ours, plain):
+        network.layers[3].eval()
+    assert_same(penalised(ours), penalised(plain), 1e-3)
+
+
 def test_frozen_layers_and_parts_of_odd_width(networks):
     ours, plain, x = networks
     ours.layers[9], plain.layers[9] = (library.C3k2(48, 32, 2, e=0.4).to(x.device) for library in (fused, reference))

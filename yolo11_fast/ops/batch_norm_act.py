@@ -1,13 +1,14 @@
 """BatchNorm or a folded bias, an activation and a residual add, in one op."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.backward import gradients_by_twin, needs_history
 from yolo11_fast.ops.calibration import describe_gpu
 from yolo11_fast.ops.checks import check_device, check_float, check_shape
 from yolo11_fast.ops.compilable import compilable
@@ -224,18 +225,35 @@ def _add_bias(
     return result
 
 
+def repeating_twin(
+    saved: Tensor, eps: float, batch_statistics: bool, activation: Activation, negative_slope: float
+) -> Callable[..., Tensor]:
+    """The function of x, weight and bias that the kernel computed when it left `saved`. It moves no statistics."""
+    running = (None, None) if batch_statistics else (saved[2], saved[3] ** -2 - eps)
+
+    def twin(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
+        norm = BatchNormState(weight, bias, *running, eps=eps)
+        return reference.batch_norm_act(x, norm, activation=activation, negative_slope=negative_slope)
+
+    return twin
+
+
 class _BatchNormAct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
         result, saved = _forward(x, *arguments)
-        ctx.save_for_backward(x, saved)
-        ctx.settings = arguments[-5], *arguments[-2:]
+        ctx.save_for_backward(x, *arguments[:2], saved)
+        ctx.settings, ctx.eps = (arguments[-5], *arguments[-2:]), arguments[-3]
         return result
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
-        x, saved = ctx.saved_tensors
-        gradients = *_backward(x, saved, gradient, needed[1] or needed[2], *ctx.settings), gradient
+        x, weight, bias, saved = ctx.saved_tensors
+        if needs_history():
+            own = gradients_by_twin(repeating_twin(saved, ctx.eps, *ctx.settings), (x, weight, bias), gradient)
+        else:
+            own = list(_backward(x, saved, gradient, needed[1] or needed[2], *ctx.settings))
+        gradients = *own, gradient
         return tuple(gradients[index] if wanted else None for index, wanted in enumerate(needed))

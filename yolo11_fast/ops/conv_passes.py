@@ -1,14 +1,17 @@
 """The forward and backward passes of `conv_bn_act`. Each of the convolution's three is a kernel of ours or cuDNN's."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.backward import gradients_by_twin, needs_history, save_with_layouts, saved_in_their_layouts
+from yolo11_fast.ops.batch_norm_act import repeating_twin
 from yolo11_fast.ops.side_stream import Gradients, aside
+from yolo11_fast.reference.batch_norm_act import bias_act
 from yolo11_fast.reference.norm import BatchNormState
 from yolo11_fast.wiring.inbox import Inbox, Piece, hand_back, inbox_of, total_of, with_inbox
 from yolo11_fast.wiring.slots import Place, Result, fill_copy
@@ -27,13 +30,18 @@ class _Layer:
     has_kernels: bool
     batch_statistics: bool
     activation: dict[str, Any]
-    only_adds_bias: bool
+    ending: dict[str, Any]  # The activation again, as the twin takes it.
+    eps: float | None  # None without a BatchNorm.
     inbox: Inbox
     x_inbox: Inbox | None
     residual_inbox: Inbox | None
 
     def tile(self, purpose: str, x: Tensor) -> Tile | None:
         return tile_for(purpose, self.geometry, x) if self.has_kernels else None
+
+    @property
+    def only_adds_bias(self) -> bool:
+        return self.eps is None and self.ending["activation"] is None
 
     @property
     def library_arguments(self) -> tuple[Any, ...]:
@@ -70,7 +78,8 @@ def run_passes(
         has_kernels=not kernels.obstacle(geometry, x, weight),
         batch_statistics=norm is not None and norm.uses_batch_statistics,
         activation=norm_kernels.activation_arguments(activation, negative_slope),
-        only_adds_bias=norm is None and activation is None,
+        ending={"activation": activation, "negative_slope": negative_slope},
+        eps=None if norm is None else float(norm.eps),
         inbox=Inbox(),
         x_inbox=inbox_of(x),
         residual_inbox=inbox_of(residual),
@@ -134,18 +143,21 @@ class _ConvBlock(torch.autograd.Function):
     ) -> Tensor:
         result, raw, saved = _forward(layer, x, weight, norm, residual, place, saves=not layer.only_adds_bias)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight, shift if layer.only_adds_bias else None, raw, saved)
+        save_with_layouts(ctx, x, weight, gain, shift, raw, saved)
         ctx.layer, ctx.shape = layer, result.shape
         return result
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         layer, wanted = ctx.layer, ctx.needs_input_grad
-        x, weight, bias, raw, saved = ctx.saved_tensors
+        x, weight, gain, shift, raw, saved = saved_in_their_layouts(ctx)
         if not (pieces := layer.inbox.drain(gradient)):
             return (None,) * len(wanted)
-        bias = bias if wanted[3] else None
+        if needs_history():
+            gradient = total_of(pieces, ctx.shape)
+            own = gradients_by_twin(partial(_repeat, layer, saved), (x, weight, gain, shift), gradient)
+            return *own, gradient if wanted[4] else None, None, None, None
+        bias = shift if wanted[3] and layer.only_adds_bias else None
         # The fused kernels make the weight's gradient in any case, and the input's only for some convolutions.
         may_fuse = wanted[1] and (not wanted[0] or layer.geometry.size == 1 or layer.geometry.is_depthwise)
         fused = layer.tile("backward", x) if may_fuse and not (layer.geometry.is_depthwise and raw is None) else None
@@ -168,6 +180,16 @@ class _ConvBlock(torch.autograd.Function):
         of_x = hand_back(layer.x_inbox, of_x) if wanted[0] and of_x is not None else None
         gradients = of_x, of_weight, of_gain, of_bias if raw is None else of_shift, of_residual
         return tuple(gradients[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
+
+
+def _repeat(
+    layer: _Layer, saved: Tensor, x: Tensor, weight: Tensor, gain: Tensor | None, shift: Tensor | None
+) -> Tensor:
+    """The forward pass in plain PyTorch, without its residual."""
+    raw = torch.convolution(x.to(weight.dtype), weight, None, *layer.library_arguments)
+    if layer.eps is None:
+        return bias_act(raw, shift, **layer.ending)
+    return repeating_twin(saved, layer.eps, layer.batch_statistics, **layer.ending)(raw, gain, shift)
 
 
 def _for_kernels(pieces: list[Piece], shape: torch.Size, raw: Tensor | None, conv_reads_it: bool) -> list[Piece]:

@@ -55,12 +55,16 @@ def packed_detection_loss(
     branch = checked_branch(logits, strides, labels, settings, class_weights, pos_weight)
     guide = None if assign_from is None else _checked_guide(assign_from, branch)
     firsts = [branch.boxes[0], branch.classes[0], *([part[0] for part in guide] if guide else [])]
-    if not takes_kernel("detection_loss", firsts):
+
+    def twin(boxes: list[Tensor], classes: list[Tensor]) -> DetectionLoss:
         return reference.detection_loss(
-            *logits.levels(), strides, labels, settings, class_weights, pos_weight=pos_weight, assign_from=guide
+            boxes, classes, strides, labels, settings, class_weights, pos_weight=pos_weight, assign_from=guide
         )
+
+    if not takes_kernel("detection_loss", firsts):
+        return twin(*logits.levels())
     gains = settings.box_gain, settings.class_gain, settings.dfl_gain
-    return fused_loss("detection_loss", branch, gains, assign_from=assign_from)
+    return fused_loss("detection_loss", branch, gains, twin, assign_from=assign_from)
 
 
 def _checked_guide(assign_from: HeadLogits, branch: Branch) -> tuple[list[Tensor], list[Tensor]]:

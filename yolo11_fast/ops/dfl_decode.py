@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.backward import gradients_by_twin, needs_history
 from yolo11_fast.ops.compilable import compilable
 from yolo11_fast.ops.levels import check_levels
 from yolo11_fast.ops.norm import check_per_channel
@@ -87,7 +88,13 @@ class _Decode(torch.autograd.Function):
         return _forward(list(logits), strides, box_format, bin_values)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         bin_values, *logits = ctx.saved_tensors
+        if needs_history():
+            count, options = len(ctx.strides), {"box_format": ctx.box_format, "bin_values": bin_values}
+
+            def twin(*levels: Tensor) -> Tensor:
+                return reference.dfl_decode(levels[:count], ctx.strides, levels[count:] or None, **options)
+
+            return None, None, None, *gradients_by_twin(twin, logits, gradient)
         return None, None, None, *_backward(logits, gradient, ctx.strides, ctx.box_format, bin_values)

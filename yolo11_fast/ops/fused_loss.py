@@ -3,17 +3,20 @@
 Their cost on the host is mostly that of their launches and nodes, so each is one node, whatever it adds to the terms.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.backward import gradients_by_twin, needs_history
 from yolo11_fast.ops.compilable import compilable
 from yolo11_fast.ops.levels import HeadLogits, as_levels, check_levels
 from yolo11_fast.ops.loss_checks import check_kind, check_labels, check_settings, per_class
 from yolo11_fast.reference.detection_loss.arguments import AssignerSettings, DetectionLoss, Labels, LossSettings
+from yolo11_fast.versions import is_compiling
 
 if dispatch.HAS_TRITON:
     from yolo11_kernels import detection_loss as kernels
@@ -21,6 +24,10 @@ if dispatch.HAS_TRITON:
     from yolo11_kernels.launch import on_device_of
 
     _TASK_KERNELS = {"mask_loss": mask_loss, "keypoint_loss": keypoint_loss}
+
+
+# Takes the box and class logits by level, and then an op's `outputs`.
+Twin = Callable[..., DetectionLoss]
 
 
 class Branch(NamedTuple):
@@ -78,6 +85,7 @@ def fused_loss(
     op: str,
     branch: Branch,
     gains: Sequence[float],
+    twin: Twin,
     *,
     outputs: Sequence[Tensor] = (),
     task_labels: Sequence[Tensor] = (),
@@ -97,7 +105,8 @@ def fused_loss(
     )
     fixed = [*branch.labels, *map(_savable, task_labels)], *map(_savable, (branch.class_weights, branch.pos_weight))
     guide_form = [tensor.detach() for tensor in guide.tensors], guide.packing, guide.sizes
-    return DetectionLoss(*_Loss.apply(plan, fixed, guide_form, *logits.tensors, *outputs))
+    repeat = None if is_compiling() else twin
+    return DetectionLoss(*_Loss.apply(plan, fixed, guide_form, repeat, *logits.tensors, *outputs))
 
 
 def _savable(constant: Any) -> Any:
@@ -221,25 +230,30 @@ def _backward(
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: tuple, fixed: tuple, guide: tuple, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, plan: tuple, fixed: tuple, guide: tuple, twin: Twin | None, *tensors: Tensor) -> Any:
         labels, class_weights, pos_weight = fixed
         terms, label_errors, *saved = _forward(list(tensors), labels, class_weights, pos_weight, *guide, *plan)
         ctx.save_for_backward(class_weights, pos_weight, *tensors, *labels[3:], *saved)
-        ctx.plan, ctx.counts = plan, (len(tensors), len(labels) - 3)
+        ctx.plan, ctx.twin, ctx.counts = plan, twin, (len(tensors), len(labels) - 3)
         ctx.mark_non_differentiable(*saved[:2], label_errors)
         ctx.set_materialize_grads(False)  # Or each output without a gradient would get a launch that fills one.
         return terms, *saved[:2], label_errors
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, term_gradients: Tensor, *unused: None) -> tuple[Tensor | None, ...]:
         class_weights, pos_weight, *rest = ctx.saved_tensors
         tensor_count, label_count = ctx.counts
         tensors, rest = rest[:tensor_count], rest[tensor_count:]
         labels, saved = rest[:label_count], rest[label_count:]
-        return (
-            None,
-            None,
-            None,
-            *_backward(tensors, labels, class_weights, pos_weight, saved, term_gradients, *ctx.plan),
-        )
+        if needs_history():
+            gradients = gradients_by_twin(partial(_repeat, ctx.twin, _Plan(*ctx.plan)), tensors, term_gradients)
+        else:
+            gradients = list(_backward(tensors, labels, class_weights, pos_weight, saved, term_gradients, *ctx.plan))
+            if ctx.twin is not None and not torch._C._autograd._get_current_graph_task_keep_graph():
+                ctx.twin = None  # A loss that is kept must not keep its labels.
+        return None, None, None, None, *gradients
+
+
+def _repeat(twin: Twin, plan: _Plan, *tensors: Tensor) -> Tensor:
+    logits = HeadLogits(list(tensors[: plan.logit_count]), plan.packing, plan.sizes)
+    return twin(*logits.levels(), *tensors[plan.logit_count :]).terms

@@ -41,10 +41,11 @@ def keypoint_loss(
     check_kind("keypoint_settings", keypoint_settings, KeypointSettings)
     for name, gain in zip(KeypointSettings._fields, keypoint_settings, strict=True):
         check_amount(f"keypoint_settings.{name}", gain)
-    if not takes_kernel("keypoint_loss", (branch.boxes[0], branch.classes[0], outputs[0])):
-        predictions = *logits.levels(), as_levels(outputs, branch.boxes)
+
+    def twin(boxes: list[Tensor], classes: list[Tensor], *outputs: Tensor) -> DetectionLoss:
+        levels = boxes, classes, as_levels(outputs, boxes)
         return reference.keypoint_loss(
-            *predictions,
+            *levels,
             strides,
             labels,
             keypoints,
@@ -54,9 +55,12 @@ def keypoint_loss(
             class_weights,
             pos_weight=pos_weight,
         )
+
+    if not takes_kernel("keypoint_loss", (branch.boxes[0], branch.classes[0], outputs[0])):
+        return twin(*logits.levels(), *outputs)
     gains = settings.box_gain, *keypoint_settings, settings.class_gain, settings.dfl_gain
     task_labels = keypoints.contiguous(), sigmas.contiguous()
-    return fused_loss("keypoint_loss", branch, gains, outputs=outputs, task_labels=task_labels)
+    return fused_loss("keypoint_loss", branch, gains, twin, outputs=outputs, task_labels=task_labels)
 
 
 def _checked_keypoints(keypoints: Tensor, sigmas: Tensor, logits: Tensor, rows: int) -> Tensor:

@@ -42,15 +42,20 @@ def mask_loss(
     _check_settings(mask_settings)
     _check_maps(prototypes, masks, outputs[0], None if mask_settings.overlap else labels.images.shape[0])
     too_wide = f"there are more than {MAX_CHANNELS} prototypes" if prototypes.shape[1] > MAX_CHANNELS else None
-    if not takes_kernel("mask_loss", (branch.boxes[0], branch.classes[0], outputs[0], prototypes), too_wide):
-        predictions = *logits.levels(), as_levels(outputs, branch.boxes), prototypes
+
+    def twin(boxes: list[Tensor], classes: list[Tensor], *outputs: Tensor) -> DetectionLoss:
+        predictions = boxes, classes, as_levels(outputs[:-1], boxes), outputs[-1]
         return reference.mask_loss(
             *predictions, strides, labels, masks, settings, mask_settings, class_weights, pos_weight=pos_weight
         )
+
+    if not takes_kernel("mask_loss", (branch.boxes[0], branch.classes[0], outputs[0], prototypes), too_wide):
+        return twin(*logits.levels(), *outputs, prototypes)
     return fused_loss(
         "mask_loss",
         branch,
         (settings.box_gain, mask_settings.gain, settings.class_gain, settings.dfl_gain),
+        twin,
         outputs=[*outputs, prototypes],
         task_labels=[masks.view(torch.uint8) if masks.dtype == torch.bool else masks],
         options=(bool(mask_settings.overlap), mask_settings.resize == "prototypes", mask_settings.rounded_below),

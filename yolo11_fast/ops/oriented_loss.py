@@ -33,16 +33,20 @@ def oriented_loss(
     if outputs[0].shape[1] != 1:
         raise ValueError(f"angles: expected one channel, got {outputs[0].shape[1]}")
     _check_settings(own := oriented_settings)
-    if not takes_kernel("oriented_loss", (branch.boxes[0], branch.classes[0], outputs[0])):
-        levels = (*logits.levels(), as_levels(outputs, branch.boxes))
+
+    def twin(boxes: list[Tensor], classes: list[Tensor], *outputs: Tensor) -> DetectionLoss:
+        levels = boxes, classes, as_levels(outputs, boxes)
         return reference.oriented_loss(*levels, strides, labels, settings, own, class_weights, pos_weight=pos_weight)
+
+    if not takes_kernel("oriented_loss", (branch.boxes[0], branch.classes[0], outputs[0])):
+        return twin(*logits.levels(), *outputs)
     gains = settings.box_gain, settings.class_gain, settings.dfl_gain, own.angle_gain
     options = (
         *(own.image_size or (0, 0)),
         *(own.variance_floor, own.aspect_scale, own.min_size, own.crossed_sizes, own.turned_distances),
         *(own.from_logits, own.widens_targets),
     )
-    return fused_loss("oriented_loss", branch, gains, outputs=outputs, options=options)
+    return fused_loss("oriented_loss", branch, gains, twin, outputs=outputs, options=options)
 
 
 def _check_settings(settings: OrientedSettings) -> None:

@@ -1,12 +1,14 @@
 """The core of an `Attention` or `AAttn` block as one op."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.backward import gradients_by_twin, needs_history, save_with_layouts, saved_in_their_layouts
 from yolo11_fast.ops.checks import check_count, check_device, check_float, check_shape
 from yolo11_fast.ops.compilable import compilable
 from yolo11_fast.ops.norm import check_norm, check_per_channel
@@ -15,6 +17,8 @@ from yolo11_fast.reference.norm import BatchNormState
 from yolo11_fast.wiring.layout import empty_image_like
 
 if dispatch.HAS_TRITON:
+    from torch.nn import attention
+
     from yolo11_kernels import psa_attention as kernels
     from yolo11_kernels.positions import image_obstacle
 
@@ -139,6 +143,17 @@ def _forward(
     return output, (mean, variance, convolved, attended, log_sums)
 
 
+def _repeat(settings: tuple[Any, ...], mean: Tensor | None, variance: Tensor | None, *inputs: Any) -> Tensor:
+    """The forward pass in plain PyTorch. It moves no statistics."""
+    scale, eps, heads, key_dim, areas, uses_batch_statistics = settings
+    qkv, stencil, stencil_bias, weight, bias = inputs
+    running = (None, None) if uses_batch_statistics else (mean, variance)
+    norm = None if mean is None else BatchNormState(weight, bias, *running, eps=eps)
+    options = {"num_heads": heads, "key_dim": key_dim, "scale": scale, "areas": areas}
+    with attention.sdpa_kernel(attention.SDPBackend.MATH):  # No other has a second derivative.
+        return reference.psa_attention(qkv, stencil, stencil_bias=stencil_bias, norm=norm, **options)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -156,15 +171,17 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         inputs = (qkv, stencil, stencil_bias, weight, bias)
         output, saved = _forward(*inputs, norm, scale, heads, key_dim, areas, for_backward=True)
-        ctx.save_for_backward(*inputs, *saved)
+        save_with_layouts(ctx, *inputs, *saved)
         eps, uses_batch_statistics = (0.0, False) if norm is None else (float(norm.eps), norm.uses_batch_statistics)
         ctx.settings = (scale, eps, heads, key_dim, areas, uses_batch_statistics)
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, stencil, stencil_bias, weight, bias, *saved = ctx.saved_tensors
+        qkv, stencil, stencil_bias, weight, bias, *saved = saved_in_their_layouts(ctx)
+        if needs_history():
+            twin, inputs = partial(_repeat, ctx.settings, *saved[:2]), (qkv, stencil, stencil_bias, weight, bias)
+            return *gradients_by_twin(twin, inputs, grad_output), None, None, None, None, None
         if image_obstacle(grad_output):
             grad_output = grad_output.contiguous()
         grad_qkv = empty_image_like(qkv, qkv.shape[1])

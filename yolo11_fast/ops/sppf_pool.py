@@ -1,11 +1,13 @@
 """The pools and the concatenation of an `SPPF` block as one op."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from yolo11_fast.ops import dispatch
+from yolo11_fast.ops.backward import gradients_by_twin, needs_history
 from yolo11_fast.ops.checks import check_count, check_float
 from yolo11_fast.ops.compilable import compilable
 from yolo11_fast.reference import sppf_pool as reference
@@ -55,17 +57,18 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel_size: int, repeats: int) -> Tensor:
         choices = x.new_empty(2 * repeats * x.numel(), dtype=torch.int8)
-        ctx.save_for_backward(choices)
-        ctx.shape, ctx.memory_format, ctx.kernel_size = x.shape, memory_format_of(x), kernel_size
+        ctx.save_for_backward(x, choices)
+        ctx.kernel_size, ctx.repeats, ctx.memory_format = kernel_size, repeats, memory_format_of(x)
         return _forward(x, choices, kernel_size, repeats)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, None, None]:
+        x, choices = ctx.saved_tensors
+        if needs_history():
+            twin = partial(reference.sppf_pool, kernel_size=ctx.kernel_size, repeats=ctx.repeats)
+            return gradients_by_twin(twin, [x], grad_output)[0], None, None
         if image_obstacle(grad_output):
             grad_output = grad_output.contiguous()
-        grad_x = torch.empty(
-            ctx.shape, dtype=grad_output.dtype, device=grad_output.device, memory_format=ctx.memory_format
-        )
-        _pool_gradient(grad_output, ctx.saved_tensors[0], grad_x, ctx.kernel_size)
+        grad_x = torch.empty_like(x, memory_format=ctx.memory_format)
+        _pool_gradient(grad_output, choices, grad_x, ctx.kernel_size)
         return grad_x, None, None

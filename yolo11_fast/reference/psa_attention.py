@@ -65,7 +65,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             functional.pad(part, (0, width - part.shape[3])).contiguous() for part in (query, key, value)
         )
     recording = is_compiling() or torch.jit.is_tracing()
-    if not recording and query.requires_grad and torch.get_deterministic_debug_mode() == _WARN:
+    may_use_atomics = not recording and query.requires_grad and _may_fuse()
+    if may_use_atomics and torch.get_deterministic_debug_mode() == _WARN:
         attended = _RepeatableAttention.apply(scale, query, key, value)
     else:
         attended = functional.scaled_dot_product_attention(query, key, value, scale=scale)
@@ -74,6 +75,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         lost = query.isnan().any(3, keepdim=True) | key[:, :, :1].isnan().any(3, keepdim=True)
         attended = attended * torch.ones_like(lost, dtype=attended.dtype).masked_fill(lost, torch.nan)
     return attended if attended.shape[3] == head_dim else attended[..., :head_dim]
+
+
+def _may_fuse() -> bool:
+    return torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled()
 
 
 class _RepeatableAttention(torch.autograd.Function):

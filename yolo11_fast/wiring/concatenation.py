@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from yolo11_fast.versions import is_compiling
 from yolo11_fast.wiring.attachments import attachment
@@ -108,7 +107,6 @@ class _Join(torch.autograd.Function):
         return buffer.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for index, (shape, inbox, span) in enumerate(zip(ctx.shapes, ctx.inboxes, _spans(ctx.shapes), strict=True), 2):
@@ -143,7 +141,6 @@ class _Split(torch.autograd.Function):
         return tuple(part.detach() for part in whole.split(widths, 1))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         for start, inbox, gradient in zip(ctx.starts, ctx.inboxes, gradients, strict=True):
             ctx.inbox.pieces.extend((piece, start + at) for piece, at in inbox.drain(gradient))

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves
 
 from yolo11_fast.wiring.inbox import Inbox, inbox_of, total_of, with_inbox
@@ -82,7 +81,6 @@ class _Fork(torch.autograd.Function):
         return level.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         pieces = ctx.inbox.drain(gradient)
         return total_of(pieces, ctx.shape) if pieces else None, None

@@ -5,8 +5,8 @@
 
 coefficients: (B, C, H, W) for each level; prototypes: (B, C, h, w); masks: (B or labels, h', w').
 
-Three launches forward: `number_instances`, `list_positives` and `sum_pixels`. Three backward: clearing the sums,
-`write_pixel_gradients` and `write_coefficient_gradients`, and a fourth where the prototypes are resized. Each pass
+Three launches forward: `number_instances`, `list_positives` and `sum_pixels`. Two backward:
+`write_pixel_gradients` and `write_coefficient_gradients`, and a third where the prototypes are resized. Each pass
 reads the prototypes of the tiles that a box reaches, once, and the backward writes both gradients once.
 """
 
@@ -21,7 +21,7 @@ from torch import Tensor
 from yolo11_kernels.choices import choose
 from yolo11_kernels.detection_loss import Kept, Rules, Sums, Task, Upstream
 from yolo11_kernels.detection_loss.terms import ASSIGNED_COUNT
-from yolo11_kernels.launch import cdiv, next_power_of_2
+from yolo11_kernels.launch import cdiv, gpu_of, next_power_of_2
 from yolo11_kernels.levels import describe_maps, describe_tiles, disguised
 from yolo11_kernels.mask_loss import pixels, resizing
 from yolo11_kernels.mask_loss.pixels import Scene
@@ -84,6 +84,7 @@ def allocate_kept(task: Task, kept: Kept, rules: Rules) -> list[Tensor]:
         kept.weights.new_empty(capacity),
         kept.weights.new_empty((capacity, _padded(task)), dtype=dtype),
         assigned.new_empty(assigned.shape[0]),
+        assigned.new_empty((capacity, _padded(task)), dtype=torch.int64),
     ]
 
 
@@ -116,13 +117,14 @@ def backward(task: Task, own_kept: Sequence[Tensor], results: Task, upstream: Up
     assert gradient is not None
     batch, channels, height, width = gradient.shape
     resized = gradient if scene.prototype_size is None else gradient.new_empty((batch, *shape, channels)).movedim(3, 1)
-    totals = torch.zeros_like(scene.positives.coefficients, dtype=torch.int64)
     scaling = upstream.term_gradients[1], upstream.gains[1], upstream.kept.normalisers
-    pixels.write_pixel_gradients[(programs,)](scene, describe_maps([resized]), totals, *scaling, **constants)
+    if gpu_of(gradient).capability in (86, 89):  # Left to itself, ptxas spills there to fit one more program.
+        constants["maxnreg"] = 255
+    pixels.write_pixel_gradients[(programs,)](scene, describe_maps([resized]), *scaling, **constants)
     block = 2048 // scene.padded.value  # Two 128-bit stores of fp16 for each thread of four warps.
     levels, maps, tiles = describe_tiles(results.logits, task.strides, block)
     pixels.write_coefficient_gradients[(tiles,)](
-        levels, scene.positives, scene.size, maps, totals, *scaling, **widths, TILE=block
+        levels, scene.positives, scene.size, maps, *scaling, **widths, TILE=block
     )
     if scene.prototype_size is not None:
         resizing.gather_gradients[(batch * cdiv(height, block // 8) * cdiv(width, 8),)](

@@ -151,7 +151,6 @@ def _upstream(term_gradient: tl.tensor, gain: tl.tensor, normalisers: tl.tensor,
 def write_pixel_gradients(
     scene: Scene,
     gradients: Maps,
-    totals: tl.tensor,
     term_gradient: tl.tensor,
     gain: tl.tensor,
     normalisers: tl.tensor,
@@ -175,7 +174,7 @@ def write_pixel_gradients(
                 errors = tl.where(counts, (fast_sigmoid(logits) - targets) * _LIFT, 0.0)
                 steps = (_product(tl.trans(errors.to(prototypes.dtype)), prototypes) * per_unit).to(tl.int64)
                 offsets = entry.to(tl.int64)[:, None] * scene.padded + channel[None, :]
-                tl.atomic_add(totals + offsets, steps, (entry >= 0)[:, None], sem="relaxed")
+                tl.atomic_add(scene.positives.totals + offsets, steps, (entry >= 0)[:, None], sem="relaxed")
                 largest = tl.max(scales, 0)
                 shares = (errors * (scales / largest)[None, :]).to(prototypes.dtype)
                 by_prototypes += _product(shares, coefficients) * largest
@@ -189,7 +188,6 @@ def write_coefficient_gradients(
     positives: Positives,
     size: Size,
     gradients: Maps,
-    totals: tl.tensor,
     term_gradient: tl.tensor,
     gain: tl.tensor,
     normalisers: tl.tensor,
@@ -202,9 +200,10 @@ def write_coefficient_gradients(
     entry = tl.load(positives.entries + slot_of(levels, place), place.mask, other=-1)
     gradient = tl.zeros((TILE, PADDED), tl.float32)
     if any_of(entry >= 0):
-        steps = tl.load(
-            totals + entry.to(tl.int64)[:, None] * PADDED + channel[None, :], (entry >= 0)[:, None], other=0
-        )
+        totals = positives.totals + entry.to(tl.int64)[:, None] * PADDED + channel[None, :]
+        steps = tl.load(totals, (entry >= 0)[:, None], other=0)
+        tl.debug_barrier()
+        tl.store(totals, 0, (entry >= 0)[:, None])  # With `retain_graph`, another pass may follow.
         scales = tl.load(positives.scales + entry, entry >= 0, other=0) * _upstream(
             term_gradient, gain, normalisers, size
         )

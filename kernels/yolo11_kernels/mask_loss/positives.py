@@ -32,6 +32,7 @@ class Positives(NamedTuple):
     scales: torch.Tensor  # (capacity,): one over the area of the label's box, as a share of the image's.
     coefficients: torch.Tensor  # (capacity, channels padded with zeros), in the dtype of the products.
     peaks: torch.Tensor  # (B,) int32: the bits of the largest magnitude of a prototype that an image has used.
+    totals: torch.Tensor  # Like `coefficients`, in int64: their gradient's sums. Zero outside a backward pass.
     capacity: int  # Disguised.
 
 
@@ -125,4 +126,5 @@ def list_positives(
             values = load_channels(coefficients, chosen, channel, channel < CHANNELS)
             offsets = (start + turn).to(tl.int64)[:, None] * PADDED + channel[None, :]
             tl.store(positives.coefficients + offsets, values, chosen.mask[:, None])
+            tl.store(positives.totals + offsets, 0, chosen.mask[:, None])
     tl.store(positives.entries + slot_of(levels, place), entry, place.mask)

@@ -22,7 +22,6 @@ from tests.integration.criterion.support import (
     outcome,
     swapped,
 )
-from tests.launches import watch
 from tests.support import assert_same, causes_of, detection_model, kernel_calls, random_batch
 from yolo11_fast import accelerate
 from yolo11_fast.integration import criterion as criteria
@@ -127,18 +126,22 @@ def test_the_assigner_of_yolo26_masks_stays_stock_and_says_why():
 
 
 @pytest.mark.virtual_gpu
-def test_a_steady_call_is_static_and_at_most_ten_launches(device):
-    criterion, traces = swapped(Detection(model_of(device=device))), []
-    criterion(levels(device=device), labels(device=device))
+@pytest.mark.parametrize(("task", "most"), [("detect", 10), ("segment", 16)])
+def test_a_steady_call_is_static_and_takes_few_launches(task, most, device, monkeypatch):
+    from virtual_gpu import stats  # Importing it loads the virtual runtime.
+
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    criterion, traces = swapped(TASKS[task][0](model_of(device=device))), []
+    criterion(levels(device=device, task=task), labels(task, device=device))
     for counts in ((2, 0), (1, 1)):
-        preds, batch = levels(device=device), labels(counts=counts, device=device)
-        with forbid_host_sync() as trace, watch() as launches:
+        preds, batch = levels(device=device, task=task), labels(task, counts, device)
+        stats.reset()
+        with forbid_host_sync() as trace:
             loss = criterion(preds, batch)[0]
-            torch.autograd.grad(loss, tree_leaves(preds.branches), loss.detach())
+            torch.autograd.grad(loss, tree_leaves((preds.branches, preds.extras)), loss.detach())
         traces.append(trace)
-    computing = [op for op, _ in trace if op.overloadpacket.__name__ in ("mul", "sum", "bitwise_or_", "cat", "zeros")]
     assert traces[0] == traces[1]
-    assert len(launches) + len(computing) <= 10
+    assert 0 < stats.triton_launches.total() + stats.aten_kernels.total() <= most
 
 
 def test_swapping_leaves_random_state_alone_and_can_be_undone(twins):

@@ -27,7 +27,7 @@ def pair(stock, **options):
 def loss_and_gradient(model, batch):
     loss, items = model(batch)
     loss.sum().backward()
-    return loss, items, torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+    return loss, items, torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
 
 
 def lone_head(head_class=Detect, channels=(8, 16)):
@@ -122,6 +122,7 @@ NECK_EDITS = {
     "Concat's class": lambda model, patch: double_result(Concat, patch),
     "Upsample's class": lambda model, patch: double_result(nn.Upsample, patch),
     "one Concat": lambda model, patch: double_result(of_kind(model, Concat), patch),
+    "a level dropped": lambda model, patch: vars(model.model[-1]).update(f=[4], nl=1, stride=model.stride[:1]),
     "bilinear": lambda model, patch: setattr(of_kind(model, nn.Upsample), "mode", "bilinear"),
     "tensor hook": lambda model, patch: of_kind(model, nn.Upsample).register_forward_hook(halve_gradient),
 }

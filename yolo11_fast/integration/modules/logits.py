@@ -67,6 +67,8 @@ def logits_by_level(plan: Plan, head: Any, features: Any, wanted: Sequence[str])
     has_both = all(head._modules.get(branch) is not None for branch in PAIRS["one2one"])
     if len(features) != head.nl * (1 + (third == "auxiliary")) or not swaps_take(features[0]) or (has_both and third):
         return None
+    if len(head.cv2 or ()) != head.nl:  # A level was dropped, and its branches were left.
+        return None
     if sorted(wanted) != (list(PAIRS) if has_both else [""]):
         return None
     fuses = bool(plan.kernels and plan.wants("norm"))

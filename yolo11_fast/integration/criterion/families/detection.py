@@ -169,7 +169,9 @@ class Detection:
         """What the criterion returns. Some releases have a last term that is always zero, or lack our last."""
         terms = loss.terms
         if (missing := self.term_count - len(terms)) != 0:
-            terms = torch.cat((terms, terms.new_zeros(missing))) if missing > 0 else terms[:missing]
+            # The flag is zero unless the terms are NaN anyway, and reading it saves the launch that would fill a zero.
+            zero = loss.label_errors.view(torch.float32)
+            terms = torch.cat((terms, zero.expand(missing))) if missing > 0 else terms[:missing]
         return (terms.sum() if self.summed else terms) * images, self.items(terms)
 
     @classmethod
