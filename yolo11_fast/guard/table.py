@@ -45,8 +45,8 @@ def read_table(path: Path) -> Table:
         return {}
     except OSError as error:
         raise ValueError(f"{path} cannot be read ({error.strerror})") from None
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise ValueError(f"{path} is damaged, or is no table of known code") from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged, or is no table of known code ({error})") from None
     raise ValueError(f"{path} has format {found!r}, and this release of yolo11_fast reads format {FORMAT}")
 
 
