@@ -229,11 +229,11 @@ def repeating_twin(
     saved: Tensor, eps: float, batch_statistics: bool, activation: Activation, negative_slope: float
 ) -> Callable[..., Tensor]:
     """The function of x, weight and bias that the kernel computed when it left `saved`. It moves no statistics."""
-    running = (None, None) if batch_statistics else (saved[2], saved[3] ** -2 - eps)
+    mean, variance = (None, None) if batch_statistics else (saved[2], saved[3] ** -2 - eps)
 
     def twin(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         weight, bias = (None if tensor is None else tensor.float() for tensor in (weight, bias))
-        norm = BatchNormState(weight, bias, *running, eps=eps)
+        norm = BatchNormState(weight, bias, mean, variance, eps=eps)
         return reference.batch_norm_act(x, norm, activation=activation, negative_slope=negative_slope)
 
     return twin
