@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from yolo11_fast.graph import CapturedStep
 from yolo11_fast.graph.arguments import Call
@@ -338,6 +339,7 @@ def count_calls(module, x):
         (lambda module, x: x * (random.random() < 0.5), "random numbers on the host"),
         (lambda module, x: x if x.mean() > 0 else -x, "reads a tensor's value"),
         (lambda module, x: x * torch.tensor([2.0], device=x.device), "from Python values"),
+        (lambda module, x: checkpoint(torch.tanh, x, use_reentrant=True), "reentrant checkpointing"),
     ],
 )
 def test_modules_with_host_side_behaviour_run_uncaptured(place, body, reason):

@@ -123,6 +123,8 @@ def find_usage(outputs: Sequence[Tensor], leaves: Sequence[Tensor], autocast: to
         pending, seen = [root], {root}
         while pending:
             node = pending.pop()
+            if node.name() == "CheckpointFunctionBackward":
+                raise refusal("a layer uses reentrant checkpointing", "With use_reentrant=False it can be captured.")
             for source, _ in node.next_functions:
                 if hasattr(source, "variable"):
                     if (index := indices.get(id(source.variable))) is None:

@@ -1,8 +1,10 @@
 """The trainer with its captured step beside the stock trainer, step by step."""
 
 import copy
+import random
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import _get_current_function_mode
@@ -47,6 +49,8 @@ class Run:
         kind = accelerated_trainer(stock, SKIPPED) if ours else stock
         arguments = train_arguments(data, folder, **{"model": SMALL, "device": 0, "optimizer": "SGD"} | USUAL | options)
         self.trainer, self.steps, self._replays = kind(overrides=arguments), [], 0
+        # Some releases draw while they first import something, which would give the first run other batches.
+        self.trainer.add_callback("on_train_start", lambda _: (random.seed(1), np.random.seed(1)))
         self.trainer.add_callback("on_train_batch_end", self._record)
         for event, callback in (callbacks or {}).items():
             self.trainer.add_callback(event, callback)
