@@ -24,9 +24,10 @@ GRAPH, LOSS = "step graph", "loss inside the step graph"
 LABEL_COUNTS = [(2, 3), (1, 4), (3, 1), (0, 0), (5, 0), (2, 2)]
 
 
-def pair(stock=None, device="cpu"):
+def pair(stock=None, device="cpu", skip=("norm", "attention", "pool")):
+    """By default without the layers' kernels, which are slow here and have their own tests."""
     stock = (stock or detection_model()).to(device)
-    return capture_step(copy.deepcopy(stock)), stock
+    return capture_step(accelerate(copy.deepcopy(stock), skip=skip)), stock
 
 
 def compare_steps(ours, stock, steps, make_batch=random_batch, tolerance=2e-3):
@@ -51,7 +52,9 @@ def compare_steps(ours, stock, steps, make_batch=random_batch, tolerance=2e-3):
 
 def test_replays_the_real_kernels(place):
     layers = [[-1, 1, "Conv", [16, 9, 8]], [-1, 1, "SPPF", [128, 3]], [-1, 1, "C2PSA", [128]]]
-    ours, stock = pair(detection_model({"nc": 3, "backbone": layers, "head": [[[2], 1, "Detect", ["nc"]]]}), place)
+    ours, stock = pair(
+        detection_model({"nc": 3, "backbone": layers, "head": [[[2], 1, "Detect", ["nc"]]]}), place, skip=()
+    )
     with dispatch.switched(dispatch.Mode.CHECKING):  # The blocks' own first-call checks have their tests.
         assert compare_steps(ours, stock, 4, partial(random_batch, size=(32, 32))) == "--++"
     assert causes_of(ours) == {GRAPH: None, LOSS: None}
@@ -61,7 +64,7 @@ def test_replays_the_real_kernels(place):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @dispatch.twins()
 def test_under_autocast_a_replay_equals_the_uncaptured_step(place, dtype):
-    ours, _ = pair(device=place)
+    ours, _ = pair(device=place, skip=())
     uncaptured = copy.deepcopy(ours)
     with torch.autocast(place.type, dtype, cache_enabled=False):
         assert compare_steps(ours, uncaptured, 4, tolerance=2e-2) == "--++"
@@ -91,7 +94,7 @@ def test_a_changed_gain_or_criterion_is_followed(place):
 
 @dispatch.twins()
 def test_replacing_code_that_a_swap_stands_in_for_drops_the_graph(place, monkeypatch):
-    ours, stock = pair(device=place)
+    ours, stock = pair(device=place, skip=())
     assert compare_steps(ours, stock, 4) == "--++"
     monkeypatch.setattr(nn.functional, "silu", lambda x, inplace: x.tanh())
     assert compare_steps(ours, stock, 1) == "-"
@@ -172,7 +175,7 @@ def test_each_tasks_whole_step_replays_and_reads_nothing(place, counts, task, ov
     layers = [[-1, 1, "Conv", [8, 3, 8]], [-1, 1, "Conv", [8, 3, 2]]]
     stock = detection_model({"nc": 8, "kpt_shape": [2, 3], "backbone": layers, "head": [head]}, 8, kind)
     stock.args.overlap_mask = overlap
-    ours, _ = pair(stock, place)
+    ours, _ = pair(stock, place, skip=())
     uncaptured = copy.deepcopy(ours)  # The losses' own tests compare them with stock.
     with dispatch.switched(dispatch.Mode.CHECKING):
         assert compare_steps(ours, uncaptured, 5, make_batch) == "--+++"
@@ -195,7 +198,7 @@ def test_a_bad_label_in_a_replayed_step_is_named(place):
 
 @dispatch.twins()
 def test_a_fused_step_that_disagrees_with_stock_gives_way_to_stock(place, monkeypatch, caplog):
-    ours, stock = pair(device=place)
+    ours, stock = pair(device=place, skip=())
     swapped = type(ours.model[1])
     fused = swapped.fused
     assert isinstance(ours.model[1], Conv)
