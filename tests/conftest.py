@@ -61,10 +61,6 @@ def pytest_report_header():
     return f"kernels run on: {'the interpreter' if dispatch.INTERPRETING else torch.cuda.get_device_name()}"
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Ultralytics collects after every epoch, and would walk all imported modules each time.
-
-
 def skip_for_want_of(need):
     pytest.skip(os.environ.get("VIRTUAL_GPU_OBSTACLE") or f"needs {need}")
 
@@ -88,6 +84,13 @@ def clean_slate():
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = True
     torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections():
+    """A training collects garbage several times, and would walk all that earlier tests have imported or cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
