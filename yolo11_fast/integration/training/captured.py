@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from yolo11_fast.graph.capture import device_obstacle
 from yolo11_fast.guard.verdict import NOT_RUN, unsupported
 from yolo11_fast.integration import compat
 from yolo11_fast.integration.model import ModelSwap
@@ -40,7 +41,8 @@ class CapturedTraining(TrainingEvents):
         # Callbacks may replace any of these, and the trainer halves its batch when memory runs out.
         if (parts := (self.model, getattr(self, "ema", None), self.batch_size)) != self._prepared:
             before, self._prepared = self._prepared, parts
-            fuse_average(parts[1], self.acceleration, owner=self)
+            if not device_obstacle(self.device):
+                fuse_average(parts[1], self.acceleration, owner=self)
             if before[::2] != parts[::2]:
                 self._attach_step()
 

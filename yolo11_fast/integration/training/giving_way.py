@@ -46,7 +46,8 @@ class TrainingGivesWay(TrainingEvents):
         super()._before_step()
         if self.device.type != "cuda" or not memory.held_bytes():
             return self._give_way(False)
-        is_full = memory.free_bytes(self.device) < NEARLY_FULL * self._total_bytes
+        least = NEARLY_FULL * self._total_bytes  # The first figure is quicker to get, and is never the larger.
+        is_full = memory.free_bytes(self.device) < least and memory.spare_bytes(self.device) < least
         if is_full:  # Images are not worth slower steps.
             memory.give_back(memory.Use.IMAGES)
         self._give_way_in_step(is_full or self._is_first_step)
