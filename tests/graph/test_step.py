@@ -256,6 +256,53 @@ def test_a_second_backward_pass_or_a_gradient_penalty_is_computed_again(place, c
     assert pair.train(1) == [False] and "runs twice" in pair.step.reason
 
 
+class Pyramid(nn.Module):
+    """Returns two features, the second made from the first, and logits that are made from both."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(3))
+
+    def forward(self, images):
+        fine = self.layers[0](images).tanh()
+        coarse = self.layers[1](fine).tanh()
+        return self.layers[2](fine * coarse), coarse, fine
+
+
+def retained(loss, features):
+    for feature in features:
+        feature.retain_grad()
+    return features
+
+
+LOOKS = {
+    "nothing": lambda loss, features: (),
+    "a hook on the first": lambda loss, features: features[1].register_hook(torch.neg) and (),
+    "a hook on the second": lambda loss, features: features[0].register_hook(torch.neg) and (),
+    "retain_grad": retained,
+    "autograd.grad": lambda loss, features: torch.autograd.grad(loss, features, retain_graph=True),
+}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+def test_a_result_that_others_are_made_from_gets_its_whole_gradient(place, look):
+    ours = Pyramid().to(place)
+    plain, step = copy.deepcopy(ours), CapturedStep(ours, ours)
+    for index in range(5):
+        images, seen = torch.randn(2, 3, 4, 4).to(place), []
+        for function, network in ((step, ours), (plain, plain)):
+            network.zero_grad()
+            logits, *features = function(images)
+            assert index != 3 or step.reason is None or function is plain
+            loss = logits.square().sum() + features[0].sum()
+            found = LOOKS[look](loss, features) if index >= 3 else ()
+            loss.backward()
+            gradients = [one.grad if one.retains_grad else one for one in found]
+            seen.append((gradients, [weight.grad for weight in network.parameters()]))
+        torch.testing.assert_close(*seen)
+    assert (step.reason is None) == (look == "nothing")
+
+
 def test_retain_graph_alone_keeps_the_graph_and_without_it_a_second_pass_raises(place):
     pair = Pair(place)
     pair.train(4)

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 from yolo11_fast.graph.arguments import Call, StaticArguments
 from yolo11_fast.graph.capture import GraphMemory
 from yolo11_fast.graph.check import differentiable, drawing_from
+from yolo11_fast.graph.inner_outputs import Gradients
 from yolo11_fast.graph.replayer import NO_ROOM, Replayer
-from yolo11_fast.graph.step_graph import Gradients, Homes, StepGraph, Turn
+from yolo11_fast.graph.step_graph import Homes, StepGraph, Turn
 from yolo11_fast.graph.tensors import tensors_in
 from yolo11_fast.graph.warm_up import restoring
 from yolo11_fast.graph.weights import Weights
@@ -94,10 +95,17 @@ class CapturedStep(Replayer[StepGraph]):
         random_state: Tensor | None,
         parameters: Sequence[Tensor],
         incoming: Gradients,
+        of_outputs: Sequence[int] = (),
     ) -> Gradients:
-        """A backward pass that no graph can give, from a forward pass that is run again and leaves no trace."""
+        """A backward pass that no graph can give, from a forward pass that is run again and leaves no trace.
+
+        It gives the gradients of `parameters`, or else of the outputs at the places `of_outputs`.
+        """
         self.release()
-        self.failed, self.verdict = True, unsupported("its backward pass runs twice, or with create_graph")
+        cause = "its backward pass runs twice, or with create_graph"
+        if of_outputs:
+            cause = "the gradient of a result that others are made from is hooked or asked for"
+        self.failed, self.verdict = True, self.verdict if self.failed else unsupported(cause)
         weights, create_graph = Weights(self._module), torch.is_grad_enabled()
         with (
             torch.enable_grad(),
@@ -111,10 +119,11 @@ class CapturedStep(Replayer[StepGraph]):
             used = [place for place, gradient in enumerate(incoming) if gradient is not None]
             return torch.autograd.grad(
                 [outputs[place] for place in used],
-                [view_of[parameter] for parameter in parameters],
+                [outputs[place] for place in of_outputs] or [view_of[parameter] for parameter in parameters],
                 tensors_in(incoming),
                 create_graph=create_graph,
                 allow_unused=True,
+                materialize_grads=bool(of_outputs),
             )
 
     def _step_graph_for(self, call: Call) -> StepGraph | None:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from yolo11_fast.graph.arguments import Call, StaticArguments
 from yolo11_fast.graph.capture import GraphMemory
 from yolo11_fast.graph.check import PassCheck, differentiable, differentiate, incoming_gradient
+from yolo11_fast.graph.inner_outputs import Flow, Gradients, LaterStage, stages_of
 from yolo11_fast.graph.tensors import copies, copy_all, tensors_in
 from yolo11_fast.graph.warm_up import refusal, warm_up
 from yolo11_fast.graph.weights import Usage, Weights, find_usage
@@ -25,13 +26,12 @@ DISAGREED = "the replayed graph disagreed with the uncaptured step"
 _grad, _hooks, _later_hooks = map(attrgetter, ("grad", "_backward_hooks", "_post_accumulate_grad_hooks"))
 
 Homes = Mapping[Tensor, Tensor]
-Gradients = Sequence[Tensor | None]
 
 
 class Turn:
     """Lives from a replay of a forward graph until its backward pass has run, or no longer can."""
 
-    def __init__(self, homes: Homes, recompute: Callable[[Sequence[Tensor], Gradients], Gradients]) -> None:
+    def __init__(self, homes: Homes, recompute: Callable[..., Gradients]) -> None:
         self.homes, self.recompute = homes, recompute
 
 
@@ -85,6 +85,7 @@ class StepGraph:
             self._replay_forward, (leaves, result) = shared.capture(forward)
             result, self._structure = tree_flatten(result)
             outputs = differentiable(result)
+            self._stages = stages_of(outputs)
             self._incoming = [torch.zeros_like(output) for output in outputs]
             self._replay_backward, _ = shared.capture(backward)
         self._is_differentiable = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in result]
@@ -105,7 +106,13 @@ class StepGraph:
     def __call__(self, call: Call, turn: Turn) -> Any:
         result = self._forward(call)
         outputs = [leaf for leaf, wanted in zip(result, self._is_differentiable, strict=True) if wanted]
-        joined = iter(_JoinAutograd.apply(self, turn, outputs, *self.parameters))
+        (first, *later), flow = self._stages, Flow(len(outputs), turn.recompute)
+        own = {place: outputs[place] for place in first}
+        by_place = dict(zip(first, _JoinAutograd.apply(self, turn, flow, own, *self.parameters), strict=True))
+        for places in later:
+            own = {place: outputs[place] for place in places}
+            by_place.update(zip(places, LaterStage.apply(flow, own, [*by_place], *by_place.values()), strict=True))
+        joined = (by_place[place] for place in range(len(outputs)))
         leaves = [
             next(joined) if wanted else leaf for leaf, wanted in zip(result, self._is_differentiable, strict=True)
         ]
@@ -134,23 +141,35 @@ class StepGraph:
 
 
 class _JoinAutograd(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, graph: StepGraph, turn: Turn, outputs: list[Tensor], *parameters: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.graph, ctx.turn, ctx.recompute = graph, turn, partial(turn.recompute, graph.parameters)
-        return tuple(outputs)
+    """The first stage of the outputs, and usually the only one."""
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+    def forward(ctx: Any, graph: StepGraph, turn: Turn, flow: Flow, own: dict[int, Tensor], *parameters: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.graph, ctx.turn, ctx.flow, ctx.places, ctx.parameters = graph, turn, flow, list(own), graph.parameters
+        return tuple(own.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         # A loss that is kept must not keep the graph's memory, nor its batch.
-        graph, turn, recompute, ctx.graph, ctx.turn = ctx.graph, ctx.turn, ctx.recompute, None, None
+        graph, turn, flow, recompute, ctx.graph, ctx.turn = (
+            ctx.graph,
+            ctx.turn,
+            ctx.flow,
+            ctx.flow.recompute,
+            None,
+            None,
+        )
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.recompute = None
+            flow.recompute = None
         if recompute is None:
             raise RuntimeError("a second backward pass needs retain_graph=True in the first")
+        flow.receive(ctx.places, gradients)
+        incoming = flow.drain()
         # A replay overwrites its activations, and gives gradients that have no history.
-        replays = graph is not None and not torch.is_grad_enabled()
-        return None, None, None, *(graph.backward(incoming, turn.homes) if replays else recompute(incoming))
+        if graph is not None and not (torch.is_grad_enabled() or flow.was_recomputed):
+            return None, None, None, None, *graph.backward(incoming, turn.homes)
+        return None, None, None, None, *recompute(ctx.parameters, incoming)
 
 
 def _nobody_listens(parameters: Sequence[Tensor]) -> bool:
