@@ -20,7 +20,7 @@ from yolo11_fast.wiring.attachments import attachment
 from yolo11_fast.wiring.forks import for_each_level
 from yolo11_fast.wiring.inbox import exposed
 from yolo11_fast.wiring.layout import memory_format_of
-from yolo11_fast.wiring.slots import Result, Slot, Writer, is_plain_sequence, plus, run
+from yolo11_fast.wiring.slots import Result, Slot, Writer, is_plain_sequence, plus, run, writes
 
 _NORMS = (nn.BatchNorm2d,)
 ACTIVATIONS: dict[type, str | None] = {
@@ -124,6 +124,8 @@ def head_logits(box_branch: Any, class_branch: Any, features: Sequence[Tensor]) 
     """Like `Logits.of`, with the last convolutions fused too."""
 
     def both(index: int, level: Tensor) -> tuple[Tensor, Tensor]:
+        if not (is_plain_sequence(box_branch[index]) and writes(box_branch[index][0])):  # It may write to the map.
+            return head_branch(box_branch[index], level), head_branch(class_branch[index], level)
         # The backward pass then reaches the depthwise convolution last, whose kernel adds the other's gradient.
         scores = head_branch(class_branch[index], level)
         return head_branch(box_branch[index], level), scores

@@ -138,6 +138,15 @@ def test_an_edit_of_the_neck_takes_effect(name, device, monkeypatch):
         assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
 
 
+def test_a_box_branch_that_writes_to_its_input_changes_the_class_branchs_too(device):
+    ours, stock = pair(detection_model().to(device))
+    batch = random_batch(device=device)
+    for model in (ours, stock):
+        model.model[-1].cv2[-1].insert(0, nn.ReLU(inplace=True))
+    with dispatch.twins():
+        assert_same(loss_and_gradient(ours, batch), loss_and_gradient(stock, batch), 1e-3)
+
+
 def test_an_edit_of_all_convolutions_reaches_the_heads_last_ones(device, strict, monkeypatch):
     ours, stock = pair(detection_model().to(device))
     batch = random_batch(device=device)
