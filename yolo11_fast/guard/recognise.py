@@ -262,7 +262,7 @@ def _is_librarys(value: Any) -> bool:
         return is_library(home) and _is_librarys(getattr(value, "__wrapped__", None))
     if isinstance(value, type):
         return is_library(value.__module__)
-    home = type(value).__module__
+    home = str(type(value).__module__)  # For NumPy 2.2's Cython functions it is a descriptor, whose text names Cython.
     return (is_library(home) or "cython" in home) and not home.startswith(
         ("functools", "torch.jit", "torch.nn", "unittest")
     )
