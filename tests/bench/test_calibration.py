@@ -14,6 +14,8 @@ from yolo11_fast.cli import main
 from yolo11_fast.ops import calibration, dispatch
 from yolo11_fast.ops.calibration import Table, describe_gpu, own_table_path, read_table
 from yolo11_kernels.choices import Question, choose
+from yolo11_kernels.conv_bn_act import Geometry, plans
+from yolo11_kernels.launch import Gpu
 
 pytestmark = pytest.mark.gpu
 SPLIT, FACTOR = Question("split", ()), Question("factor", (7,))
@@ -119,3 +121,16 @@ def test_format_1_stays_readable(tmp_path):
     )
     (path := tmp_path / "table.json").write_text(text)
     assert read_table(path, 90).answers == {Question("tile", (17, "x")): (64, True), Question("on", ()): False}
+
+
+def test_the_shipped_table_still_names_candidates_of_the_convolutions():
+    """A change of their keys or tiles would void it without a word."""
+    answers = read_table(calibration.SHIPPED / "sm_90.json", 90).answers
+    convolutions = {question: answer for question, answer in answers.items() if question.name.startswith("conv_")}
+    for (name, key), answer in convolutions.items():
+        bits, inputs, outputs, size, stride, groups, is_slice = key
+        side = stride * 20 * 2 ** ((bits - 13) // 2)
+        geometry = Geometry(16, inputs, side, side, outputs, size, stride, groups)
+        found, candidates = plans._candidates(name.removeprefix("conv_"), geometry, bool(is_slice), Gpu(90, 132))
+        assert found == key and answer in candidates
+    assert len(convolutions) > 500

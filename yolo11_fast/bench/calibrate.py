@@ -126,7 +126,7 @@ class _PayingSize:
 
     def __init__(self, timer: Timer) -> None:
         self._timer, self._side = timer, 4 if timer.rehearsing else self.SIDE
-        self._sizes = sorted(PAYING_MIB)[: 2 if timer.rehearsing else None]
+        self._sizes = sorted(PAYING_MIB)[: 2 if timer.rehearsing else -1]  # The largest is for when none wins.
         self._blocks = [
             kind(self.CHANNELS, self.CHANNELS).to(timer.device).to(memory_format=torch.channels_last)
             for kind in (nn.Conv, reference.Conv)
@@ -136,9 +136,7 @@ class _PayingSize:
     def measure(self, examiner: Examiner) -> None:
         ratios = self._ratios()
         losing = [mib for mib, ratio in ratios.items() if ratio > 1]
-        examiner.winners[PAYING_SIZE] = min(
-            (mib for mib in ratios if mib > max(losing, default=0)), default=max(ratios)
-        )
+        examiner.winners[PAYING_SIZE] = min(mib for mib in PAYING_MIB if mib > max(losing, default=0))
         examiner.microseconds[PAYING_SIZE] = {mib: ratios[mib] for mib in paying_sizes(0) if mib in ratios}
 
     def _ratios(self) -> dict[int, float]:

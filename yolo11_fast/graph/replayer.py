@@ -187,6 +187,7 @@ class Replayer(ABC, Generic[Graph]):
             self._graphs[signature] = graph
             self._watch = Watch(self._module)  # Warm-up may have filled caches.
             memory.hold(self, memory.Use.GRAPHS, shared.reserved_bytes, call.device)
+            torch.cuda.empty_cache()  # The checks may have left as much cached as the graph holds.
         return graph
 
 

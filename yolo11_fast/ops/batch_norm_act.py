@@ -24,7 +24,7 @@ if dispatch.HAS_TRITON:
 
 # The sizes from which the kernels may beat stock although Python launches them. On an H100, stock's passes over 80 MiB
 # take as long as our launches take Python. A card without stacked memory has about a third of that bandwidth.
-PAYING_MIB = (32, 1, 2, 4, 8, 16, 64, 128, 256)
+PAYING_MIB = (32, 1, 2, 4, 8, 16, 64, 128, 256, 1024)
 PAYING_MIB_WITH_STACKED_MEMORY = tuple(dict.fromkeys((128, *PAYING_MIB)))
 STACKED_MEMORY = (80, 90, 100, 103)  # Architectures.
 PAYING_SIZE = Question("paying_mib", ())

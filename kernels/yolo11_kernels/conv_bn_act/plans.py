@@ -13,6 +13,8 @@ from yolo11_kernels.launch import Gpu, cdiv, gpu_of, next_power_of_2
 # Where memory bounds a convolution by a wide margin, a plain kernel is as good as cuDNN's. This is 40% of the FLOPs
 # that an H100 does for each byte that it moves.
 MOST_FLOPS_PER_BYTE = 110
+# With more outputs, one backward kernel took an H100 up to 1.7 times as long as separate launches.
+MOST_FUSED_OUTPUTS = 128
 
 
 class Tile(NamedTuple):
@@ -55,6 +57,8 @@ def _candidates(purpose: str, geometry: Geometry, is_slice: bool, gpu: Gpu) -> t
 
 def _is_bound_by_memory(purpose: str, geometry: Geometry) -> bool:
     """Against the bytes that cuDNN's form moves. A fused pass also spares it one over the result."""
+    if purpose == "backward" and not geometry.is_depthwise and geometry.outputs > MOST_FUSED_OUTPUTS:
+        return False
     moved = geometry.inputs * geometry.stride**2 + geometry.outputs * (2 if purpose in ("forward", "backward") else 1)
     # A fused backward pass forms the gradient of a whole block of outputs, however few of them there are.
     outputs = next_power_of_2(geometry.outputs) if purpose == "backward" else geometry.outputs
