@@ -38,8 +38,8 @@ def _speed(rows: Rows) -> Iterator[str]:
                     f" and {min(gain(metric, ours[metric], each) for each in compiled):.2f}× that of compiled stock"
                 )
             change = ours["peak_mib"] / stock["peak_mib"] - 1
-            pool = ", counting the images that it keeps on the GPU" if kind == "train" else ""
-            yield f"{sentence}, in {abs(change):.0%} {'more' if change > 0 else 'less'} memory{pool}."
+            cache = ", counting the images that it keeps on the GPU" if kind == "train" else ""
+            yield f"{sentence}, in {abs(change):.0%} {'more' if change > 0 else 'less'} memory{cache}."
 
 
 def _limit(rows: Rows) -> Iterator[str]:
