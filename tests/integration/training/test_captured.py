@@ -270,6 +270,20 @@ def test_work_that_needs_our_memory_gets_it_once_and_images_go_before_graphs(roo
     assert _get_current_function_mode() is None
 
 
+@pytest.mark.parametrize("event", ["on_train_batch_start", "on_train_batch_end"])
+def test_a_callback_in_the_middle_of_an_epoch_gets_our_memory(room, data, tmp_path, event):
+    hoard, calls = Hoard(), []
+
+    def need(trainer):
+        calls.append(None)
+        if len(calls) == 7:
+            room(20 * MIB)
+            torch.empty(100 * MIB, dtype=torch.uint8, device="cuda")
+
+    assert Run(data, tmp_path, ours=True, epochs=2, callbacks={event: need}).replayed == "--++++++"
+    assert hoard.pixels is None and _get_current_function_mode() is None
+
+
 def test_graphs_stay_through_validation_until_it_needs_their_memory(room, data, tmp_path):
     held = []
 

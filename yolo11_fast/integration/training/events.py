@@ -23,6 +23,7 @@ class _Relay:
 _RELAYS = (
     ("on_train_epoch_start", _Relay("_before_epoch"), False),
     ("on_train_batch_start", _Relay("_before_step"), False),
+    ("on_train_batch_end", _Relay("_after_step"), True),
     ("on_train_epoch_end", _Relay("_after_epoch"), True),
 )
 
@@ -33,6 +34,15 @@ class TrainingEvents(StockClass):
 
     def _before_step(self) -> None:
         """Comes when the batch has been fetched, after the user's callbacks."""
+
+    def _after_step(self) -> None:
+        """Comes before the user's callbacks."""
+
+    def _has_own_step_callbacks(self) -> bool:
+        """Whether code of the user's runs between two steps."""
+        callbacks = (*self.callbacks.get("on_train_batch_end", ()), *self.callbacks.get("on_train_batch_start", ()))
+        homes = (getattr(callback, "__module__", None) or "" for callback in callbacks)
+        return not all(home.startswith((__name__, "ultralytics.utils.callbacks.")) for home in homes)
 
     def _after_epoch(self) -> None:
         """Comes before the user's callbacks and validation."""

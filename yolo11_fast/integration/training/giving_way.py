@@ -13,7 +13,7 @@ NEARLY_FULL, AMPLE = 0.05, 0.25  # Shares of the card that are still free.
 
 
 class TrainingGivesWay(TrainingEvents):
-    """Gives way between epochs, in an epoch's first step, in a step larger than any before, and on a full card."""
+    """Gives way between epochs, in users' callbacks, in a first or a largest step, and on a full card."""
 
     _gives_way = False
     _is_first_step = True
@@ -62,6 +62,11 @@ class TrainingGivesWay(TrainingEvents):
                 self._largest_step = max(pixels, self._largest_step[0]), max(labels, self._largest_step[1])
                 self._give_way_in_step(True)
         return batch
+
+    def _after_step(self) -> None:
+        super()._after_step()
+        if self._has_own_step_callbacks():
+            self._give_way_in_step(True)
 
     def _after_epoch(self) -> None:
         super()._after_epoch()
