@@ -109,6 +109,15 @@ def test_results_file_is_added_to_only_by_the_same_machine(tmp_path):
         Results(path, MACHINE, {}, rehearsal=False)
 
 
+@pytest.mark.parametrize("figure", [None, "n/a"])
+def test_a_figure_that_is_no_number_is_named(figure, tmp_path):
+    results = Results(tmp_path / "results.json", {}, {}, False)
+    results.rows[Key("op", "pool", OURS)] = Row({"wall_ms": figure})
+    results.save([])
+    with pytest.raises(ValueError, match="op pool: accelerated has a figure that is no number"):
+        Results(results.path, {}, {}, False)
+
+
 def test_format_1_still_loads(tmp_path):
     path = tmp_path / "results.json"
     path.write_text(

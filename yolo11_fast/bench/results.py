@@ -5,6 +5,7 @@ import platform
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
+from itertools import chain
 from os import cpu_count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,9 +65,14 @@ class Results:
             saved = json.loads(self.path.read_text(encoding="utf-8"))
             for name, expected in json.loads(json.dumps(self.header)).items():
                 if saved[name] != expected:
-                    raise ValueError(f"its {name} is {saved[name]}, and this run's is {expected}")
+                    raise ValueError(f"its {name} is {saved[name]!r}, and this run's is {expected!r}")
             self.rows = {Key(*[row.pop(name) for name in Key._fields]): Row(**row) for row in saved["rows"]}
-        except (ValueError, KeyError, TypeError) as error:
+            for key, row in self.rows.items():
+                if not all(
+                    isinstance(value, int | float) for value in chain(row.metrics.values(), *row.series.values())
+                ):
+                    raise ValueError(f"{key} has a figure that is no number")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"cannot add to {self.path}: {error}. Choose another folder with --output.") from None
 
     def save(self, targets: list[dict[str, Any]]) -> None:
