@@ -48,7 +48,8 @@ INTRODUCTION = """\
 
 Forward, loss and backward in fp16, at batch 16 and 640 px unless named, with PyTorch {torch}, Triton {triton} and
 Ultralytics {ultralytics}. Each cell is stock → accelerated. The accelerated counts are those of the step's graphs,
-and the launches outside them are listed apart.
+and the launches outside them are listed apart. The launch configs are those
+[measured on an H100](../../../docs/calibration.md), which leave more passes to cuDNN than the targets assume.
 
 | model | launches | GB moved | modelled ms | target | host waits | GB kept for backward | outside the graphs |
 |---|---|---|---|---|---|---|---|
