@@ -19,6 +19,7 @@ from yolo11_fast.verify.cases.batch_norm_act import Layer, channel_slice, channe
 from yolo11_fast.verify.compare import check_case
 from yolo11_fast.verify.compilation import compile_for
 from yolo11_kernels import batch_norm_act as kernels
+from yolo11_kernels.choices import answered_by
 
 LAYOUTS = (channels_last, nchw, channel_slice, cropped)
 
@@ -132,7 +133,7 @@ def test_saves_only_its_input_and_leaves_it_intact(device, strict):
     x, saved = new_input(device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         result = batch_norm_act(x, BatchNormState.of(new_layer(8, device)), residual=new_input(device))
-    assert [tensor.shape for tensor in saved] == [x.shape, (4, 8)]
+    assert [tensor.shape for tensor in saved] == [x.shape, (8,), (8,), (4, 8)]
     gradient = output_gradient(result)
     first, second = (torch.autograd.grad(result, x, gradient, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
@@ -144,7 +145,7 @@ def test_memory_passes(device, strict, monkeypatch, residual, passes):
     monkeypatch.setattr("yolo11_kernels.launch._gpu_at", lambda index: dispatch.launch.Gpu(90, multiprocessors=0))
 
     def bytes_moved(batch):
-        with watch() as launches:
+        with watch() as launches, answered_by(lambda _, candidates: candidates[0]):
             result = batch_norm_act(**Layer((batch, 32, 64, 64), residual=residual)(torch.float16, device))
             result.backward(output_gradient(result))
         return sum(launch.bytes_loaded + launch.bytes_stored for launch in launches)

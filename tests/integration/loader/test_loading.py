@@ -116,7 +116,7 @@ class TestOnTwins:
         whole.train()
         interrupted = trainer_for(epochs=3, close_mosaic=1)
         interrupted.args.workers = 2  # On CPU the trainer has set it to 0.
-        at_batch(interrupted, 3, lambda: signal.raise_signal(signal.SIGINT))
+        at_batch(interrupted, 3, lambda: signal.default_int_handler(signal.SIGINT, None))
         with pytest.raises(KeyboardInterrupt):
             interrupted.train()
         assert not multiprocessing.active_children()

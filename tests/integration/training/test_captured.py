@@ -290,8 +290,9 @@ def test_graphs_stay_through_validation_until_it_needs_their_memory(room, data, 
     def need(validator):
         if len(held) == 1:
             room(MIB)
-            count = (memory.spare_bytes(validator.device) + memory.held_bytes() // 2) // MIB
-            assert [torch.empty(MIB, dtype=torch.uint8, device="cuda") for _ in range(count)]
+            blocks = []
+            while memory.held_bytes():
+                blocks.append(torch.empty(MIB, dtype=torch.uint8, device="cuda"))
             room(1024 * MIB)
 
     callbacks = {
