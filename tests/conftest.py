@@ -136,6 +136,9 @@ def room(place):
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
 
+    gc.unfreeze()  # Graphs of earlier tests may have been frozen with their memory.
+    gc.collect()
+    gc.freeze()
     yield leave
     torch.cuda.set_per_process_memory_fraction(1.0)
 
