@@ -47,6 +47,9 @@ test-interpreter: $(VENV)/installed
 # The oldest release runs every marked test. Ops and modules differ too little in between to run theirs again.
 MARKED = $(call marked_in,$(addprefix tests/integration/,criterion training loader inference) $(TABLES))
 test-release-$(OLDEST): MARKED = $(call marked_in,tests)
+# 8.3.220 keeps its own masks in validation, and 8.4.0's own segmentation loss fails on a batch of two.
+test-release-8.3.220: MARKED += -k "not (test_validator and segment)"
+test-release-8.4.0: MARKED += -k "not (criterion and (segment or masks_without_overlap))"
 test-release-%: $(RELEASES)/%/ultralytics $(OLD_NEEDS)
 	$(ON_RELEASE) $(PYTEST) $(MARKED)
 
