@@ -26,8 +26,11 @@ torch-2.11 := python3.12 torch==2.11.0 torchvision==0.26.0 ultralytics==$(NEWEST
 .PHONY: run test test-suite test-interpreter test-releases test-installs supported counts lint
 .PRECIOUS: $(RELEASES)/%/ultralytics
 
+# Without a GPU, the virtual one is many times quicker than Triton's interpreter, which runs where that cannot start.
+HAS_CUDA = $(BIN)/python -c "import torch; assert torch.cuda.is_available()" 2>/dev/null
 run: $(VENV)/installed
-	$(BIN)/yolo11-fast demo
+	@if ! $(HAS_CUDA) && tools/virtual-gpu/run $(HAS_CUDA); then through=tools/virtual-gpu/run; fi; \
+		$$through $(BIN)/yolo11-fast demo
 
 # The suite comes first, so that the runs on other releases find its kernels compiled.
 test: test-suite $(OLD_NEEDS)
