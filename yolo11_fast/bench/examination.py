@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from yolo11_fast import ops
-from yolo11_fast.guard.compare import error_ratio
+from yolo11_fast.guard.compare import WORST_ERROR_RATIO, error_ratio
 from yolo11_fast.ops import dispatch
 from yolo11_fast.ops.conv_bn_act import write_conv_block
 from yolo11_fast.verify.case import differentiable, output_gradient
@@ -25,8 +25,6 @@ from yolo11_kernels.counters import zeroing_together
 REPEATS, REPLAYS = 5, 2
 # A candidate must win by more than the noise, so that a second calibration gives much the same table.
 LEAST_GAIN = 0.02
-# Real activations have outliers that the table of cases has not. A wrong tile is hundreds of times over the limit.
-WORST_ERROR_RATIO = 8.0
 Answers = dict[Question, Any]
 
 

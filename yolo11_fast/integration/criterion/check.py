@@ -10,12 +10,10 @@ from torch.utils import _pytree as pytree  # PyTorch 2.2 lacks some of its names
 
 from yolo11_fast.guard import compare
 from yolo11_fast.guard.isolate import noise_like, without_trace
-from yolo11_fast.guard.verdict import AGREES, Checks, Kind, Verdict, fused_side
+from yolo11_fast.guard.verdict import AGREES, Checks, Verdict, fused_side
 from yolo11_fast.integration.criterion.samples import IMAGES
 from yolo11_fast.ops import dispatch
 
-# Two anchors may be so close that a rounding decides between them. A fault outlasts new numbers, and that does not.
-SEEDS = (0, 1, 2)
 _FINDING = "on the first batch, the kernels disagreed with plain PyTorch"
 
 
@@ -58,13 +56,13 @@ def kernels_agree(
 
 def _compare_with_twins(trial: Callable[[int], tuple[Callable[[Any], Any], Any]], dtype: torch.dtype) -> Verdict:
     tolerance = compare.LOSS_ON_DEVICE + 2 * torch.finfo(dtype).eps
-    for seed in SEEDS:
+
+    def on_sample(seed: int) -> Verdict:
         call, inputs = trial(seed)
         with dispatch.twins():
             expected = observe(call, inputs)
         with fused_side():
             ours = observe(call, inputs)
-        verdict = compare.close(ours, expected, tolerance, fp16=dtype == torch.float16, finding=_FINDING)
-        if verdict.kind is not Kind.DIFFERS:
-            break
-    return verdict
+        return compare.close(ours, expected, tolerance, fp16=dtype == torch.float16, finding=_FINDING)
+
+    return compare.on_fresh_samples(on_sample)  # Two anchors may be so close that a rounding decides between them.
